@@ -1,0 +1,71 @@
+"""Every use of torch's private names, so that a new release of torch can break this file alone."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def run_while_tracing(fn: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import Dynamo."""
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
+
+
+def inside_transform() -> bool:
+    """Whether a `torch.func` transform, such as `grad` or `vmap`, encloses the caller."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def set_deterministic(mode: bool, warn_only: bool) -> None:
+    """`torch.use_deterministic_algorithms`, without its side effect on Inductor's configuration."""
+    torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return False
+    return True
+
+
+def is_recompile_limit(error: Exception) -> bool:
+    return isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit)
+
+
+def is_compile_failure(error: Exception) -> bool:
+    """Whether `error` came from tracing or compiling a function, so that none of it has run."""
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+def failure_site(error: Exception) -> str | None:
+    """The innermost line outside torch that was being traced when `error` was raised."""
+    frames = getattr(error, "real_stack", None) or []
+    outside = [frame for frame in frames if not frame.filename.startswith(torch.__path__[0])]
+    return f"{outside[-1].filename}:{outside[-1].lineno}" if outside else None
+
+
+def mark_static_address(tensor: torch.Tensor) -> None:
+    """Let a CUDA graph read and write `tensor` where it lies."""
+    import torch._dynamo
+
+    torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """Whether no view, array or autograd graph can see the memory of `tensor`."""
+    storage = tensor.untyped_storage()  # itself one of the storage's two users
+    return tensor._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) == 2
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

@@ -1,0 +1,48 @@
+"""Filling a tree from stored leaves, by path."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from purefit import tree
+from purefit.errors import CheckpointError
+from purefit.tree import Tree
+
+
+def fill(like: Tree, stored: dict[str, Any], *, partial: bool, source: str) -> Tree:
+    """`like` with the stored value at each path. With `partial`, further stored leaves are passed over."""
+    wanted = tree.flatten(like).keys()
+    problems = []
+    if missing := wanted - stored.keys():
+        problems.append(f"it lacks {_some(missing)}")
+    if not partial and (unexpected := stored.keys() - wanted):
+        problems.append(f"it also has {_some(unexpected)}")
+    if problems:
+        raise CheckpointError(f"{source} does not fit the tree: {', and '.join(problems)}")
+
+    def convert(path: str, model: Any) -> Any:
+        value = stored[path]
+        if _form(value) != _form(model):
+            raise CheckpointError(f"{path!r} is {_form(value)} in {source}, but {_form(model)} in the tree")
+        if isinstance(model, Tensor):
+            # Strides decide which kernel runs, so an exact resume needs those of the original too.
+            return torch.empty_like(model, device="cpu" if model.is_meta else model.device).copy_(value)
+        if isinstance(model, (np.ndarray, np.generic)):
+            return value.numpy().copy() if isinstance(model, np.ndarray) else value.numpy()[()]
+        return value
+
+    return tree.map_with_path(convert, like)
+
+
+def _form(leaf: Any) -> str:
+    if isinstance(leaf, (Tensor, np.ndarray, np.generic)):
+        return f"{str(leaf.dtype).removeprefix('torch.')} of shape {list(leaf.shape)}"
+    return "a number" if isinstance(leaf, (int, float)) else f"a {type(leaf).__name__}"
+
+
+def _some(paths: Iterable[str]) -> str:
+    names = sorted(paths)
+    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -1,0 +1,142 @@
+"""A directory of checkpoints, one folder a step."""
+
+import re
+import shutil
+import warnings
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
+
+from safetensors import SafetensorError
+
+from purefit import files
+from purefit.checkpoint import format, matching
+from purefit.errors import CheckpointError, DamagedCheckpointError
+from purefit.tree import Tree, flatten
+
+Directory: TypeAlias = str | PathLike[str]
+
+_PARTIAL = ".partial-"
+_TREE, _EXTRAS = "tree/", "extras/"
+
+
+class Checkpoint(NamedTuple):
+    """A checkpoint's contents, with leaves by path."""
+
+    step: int
+    folder: Path
+    leaves: dict[str, Any]
+    extras: dict[str, Any]
+
+    def fill(self, like: Tree, *, partial: bool = False) -> Tree:
+        """The leaves as a tree: see `restore`."""
+        return matching.fill(like, self.leaves, partial=partial, source=f"checkpoint {self.folder}")
+
+
+def _folder(directory: Directory, step: int) -> Path:
+    return Path(directory) / f"step-{step:08d}"
+
+
+def steps(directory: Directory) -> list[int]:
+    """The steps that have a checkpoint, oldest first. Their contents are not checked."""
+    found = (re.fullmatch(r"step-([0-9]{8}|[1-9][0-9]{8,})", path.name) for path in Path(directory).glob("step-*"))
+    return sorted(int(match[1]) for match in found if match)
+
+
+def save(directory: Directory, step: SupportsIndex, tree: Tree, *, extras: Tree = None) -> Path:
+    """Write `tree` as the checkpoint of `step`, whole or not at all, and return its folder.
+
+    A whole checkpoint is never replaced: saving other values under its step is an error. `extras` is a
+    second tree, which `read` gives back and `restore` ignores.
+    """
+    step = step.__index__()
+    if step < 0:
+        raise ValueError(f"a checkpoint's step cannot be negative, and {step} is")
+    leaves = {_TREE + path: leaf for path, leaf in flatten(tree).items()}
+    leaves |= {_EXTRAS + path: leaf for path, leaf in flatten(extras).items()}
+    folder = _folder(directory, step)
+    partial = folder.with_name(_PARTIAL + folder.name)
+    try:
+        for leftover in folder.parent.glob(f"{_PARTIAL}step-*"):  # from a process that was killed
+            shutil.rmtree(leftover)
+        partial.mkdir(parents=True)
+        format.write(partial, step, leaves)
+        _publish(partial, folder)
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"cannot save checkpoint {folder}: {error}") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+def _publish(partial: Path, folder: Path) -> None:
+    if folder.exists():
+        try:
+            format.verify(folder)
+        except DamagedCheckpointError:
+            _remove(folder)
+        else:
+            if (folder / format.SUMS).read_bytes() == (partial / format.SUMS).read_bytes():
+                return
+            raise CheckpointError(f"{folder} already holds other values; remove it, or save elsewhere")
+    partial.rename(folder)
+    files.sync(folder.parent)
+
+
+def _is_only_ours(folder: Path) -> bool:
+    return {path.name for path in folder.iterdir()} <= {format.MANIFEST, format.TENSORS, format.SUMS}
+
+
+def _remove(folder: Path) -> None:
+    if not _is_only_ours(folder):
+        raise CheckpointError(f"{folder} is in the way, and holds files that purefit did not write")
+    # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
+    shutil.rmtree(folder.rename(folder.with_name(f"{_PARTIAL}{folder.name}-old")))
+
+
+def prune(directory: Directory, keep: int, newest: int) -> None:
+    """Keep `keep` checkpoints up to step `newest`, and remove older ones that hold no files of the user's."""
+    if keep < 1:
+        raise ValueError(f"keep must be at least 1, not {keep}")
+    for step in [step for step in steps(directory) if step <= newest][:-keep]:
+        if _is_only_ours(folder := _folder(directory, step)):
+            _remove(folder)
+
+
+def read(directory: Directory, step: SupportsIndex | None = None) -> Checkpoint:
+    """The checkpoint of `step` or, by default, the newest whole one, with a warning for each damaged one."""
+    available = steps(directory)
+    if not available:
+        raise CheckpointError(f"there is no checkpoint in {directory}")
+    if step is not None:
+        if step.__index__() not in available:
+            raise CheckpointError(f"{directory} has no checkpoint of step {step}; it has {available}")
+        return _read(directory, step.__index__())
+    for candidate in reversed(available):
+        try:
+            return _read(directory, candidate)
+        except DamagedCheckpointError as error:
+            warnings.warn(f"{error}; passing over it", stacklevel=2)
+    raise DamagedCheckpointError(f"every checkpoint in {directory} is damaged (steps {available})")
+
+
+def _read(directory: Directory, step: int) -> Checkpoint:
+    folder = _folder(directory, step)
+    format.verify(folder)
+    stored = format.read(folder, step)
+    leaves, extras = (
+        {name.removeprefix(prefix): leaf for name, leaf in stored.items() if name.startswith(prefix)}
+        for prefix in (_TREE, _EXTRAS)
+    )
+    return Checkpoint(step, folder, leaves, extras)
+
+
+def restore(
+    directory: Directory, like: Tree, step: SupportsIndex | None = None, *, partial: bool = False
+) -> Tree:
+    """The tree that was saved at `step`, by default the newest whole one.
+
+    `like` gives the structure and each leaf's device. Leaves are matched by path, and must agree in shape
+    and dtype. With `partial`, `like` may leave some out, as `{"params": params}` does of a `TrainState`.
+    """
+    return read(directory, step).fill(like, partial=partial)

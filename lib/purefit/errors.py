@@ -1,0 +1,37 @@
+"""The errors and warnings that callers may want to catch by type."""
+
+
+class PurefitError(Exception):
+    """A fault in the input or the surroundings, with a message that is meant for the user."""
+
+
+class CheckpointError(PurefitError):
+    """A checkpoint cannot be written, or does not fit the tree that it should fill."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint's files are missing or do not match their checksums."""
+
+
+class RunFolderError(PurefitError):
+    """A run folder is in use, or belongs to another run."""
+
+
+class DataError(PurefitError, ValueError):
+    """Data cannot be read or cannot be trained on."""
+
+
+class DivergedError(PurefitError):
+    """Gradients were not finite for many steps in a row."""
+
+
+class DonatedError(PurefitError, RuntimeError):
+    """A tensor was used after its memory had been donated."""
+
+
+class RecompileError(PurefitError, RuntimeError):
+    """A jitted function keeps meeting arguments that need a new compilation."""
+
+
+class EagerWarning(UserWarning):
+    """A jitted function, or a part of it, runs without being compiled."""

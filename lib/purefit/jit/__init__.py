@@ -1,0 +1,53 @@
+"""Compiling a pure function, so that it runs fast and repeats to the bit."""
+
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from purefit import _torch, stages
+from purefit.jit import donation
+from purefit.jit.compiler import Compiler
+from purefit.jit.determinism import deterministic_kernels
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def jit(
+    fn: Callable[Arguments, Result],
+    donate: bool = False,
+    *,
+    deterministic: bool = True,
+    backend: str | Callable[..., Any] = "inductor",
+) -> Callable[Arguments, Result]:
+    """`torch.compile` with deterministic kernels, a disk cache and, on a GPU, CUDA graphs.
+
+    `fn` becomes one graph for each shape of its arguments. An accumulating step becomes one micro-step and
+    one update, whatever the number of micro-batches. What cannot be compiled runs eagerly, with one
+    `EagerWarning` that says why. torch's global settings are as they were after each call.
+
+    Args:
+        fn: A pure function of trees of tensors.
+        donate: Write the new state over the old. `fn` takes the state first, and returns the new one alone
+            or first in a tuple. A state that was passed in either keeps its values or raises `DonatedError`.
+        deterministic: False allows kernels whose results vary from run to run.
+        backend: A `torch.compile` backend. "aot_eager" traces the same graphs but generates no code.
+    """
+    compiler = Compiler(deterministic=deterministic, backend=backend)
+    run = functools.partial(compiler.run, donation.in_place(fn) if donate else fn)
+
+    @functools.wraps(fn, updated=())
+    def jitted(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if torch.compiler.is_compiling() or _torch.inside_transform():
+            return fn(*args, **kwargs)
+        token = stages.runner.set(compiler)
+        try:
+            with deterministic_kernels() if deterministic else nullcontext():
+                return donation.call_donating(run, *args, **kwargs) if donate else run(*args, **kwargs)
+        finally:
+            stages.runner.reset(token)
+
+    return jitted

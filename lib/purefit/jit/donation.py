@@ -1,0 +1,112 @@
+"""Writing the new state into the memory of the old one, where nobody can see it happen.
+
+Memory is reused only if a donating call returned it and one tensor alone refers to it. That tensor then
+raises on every use. Any other leaf is copied first, and keeps its values.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from purefit import _torch, tree
+from purefit.errors import DonatedError
+from purefit.tree import Tree
+
+_REUSABLE = "_purefit_reusable"
+_USED_AFTER_DONATION = (
+    "this tensor belongs to a state that was passed to a step with donate=True, which reused its memory. "
+    "Use the state that the step returned, or keep pf.tree.copy(state) from before the call"
+)
+
+
+class _Donated(Tensor):
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise DonatedError(_USED_AFTER_DONATION)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return "<donated tensor>"
+
+
+def in_place(fn: Callable[..., Any]) -> Callable[..., tuple[Any, ...] | None]:
+    """`fn`, with the new state written over its first argument. Gives what `fn` returned beside it."""
+
+    def overwrite(state: Tree, *args: Any, **kwargs: Any) -> tuple[Any, ...] | None:
+        result = fn(state, *args, **kwargs)
+        alone = type(result) is not tuple or (
+            type(state) is tuple and optree.tree_structure(result) == optree.tree_structure(state)
+        )
+        new_state, rest = (result, None) if alone else (result[0], result[1:])
+        # A result may be a view of the old state, so all is read, and checked, before anything is written.
+        safe = _separator(state)
+        rest = tree.map(safe, rest)
+        try:
+            new_state = tree.map(lambda old, new: old if _unchanged(old, new) else safe(new), state, new_state)
+        except ValueError as error:
+            raise ValueError(f"with donate=True the new state must have the form of the old: {error}") from None
+        tree.map(lambda old, new: None if new is old else old.copy_(new), state, new_state)
+        return rest
+
+    return overwrite
+
+
+def _unchanged(old: Any, new: Any) -> bool:
+    if not isinstance(old, Tensor) or not isinstance(new, Tensor):
+        if isinstance(old, Tensor) or isinstance(new, Tensor) or old != new:
+            raise ValueError(f"only tensors can change, but {old!r} became {new!r}")
+        return True
+    if old.shape != new.shape or old.dtype != new.dtype:
+        raise ValueError(f"{old.dtype} {list(old.shape)} became {new.dtype} {list(new.shape)}")
+    return new is old
+
+
+def _separator(state: Tree) -> Callable[[Any], Any]:
+    """A function that gives a leaf memory apart from that of `state`."""
+    if torch.compiler.is_compiling():  # the compiler drops the copies that it does not need
+        return lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf
+    taken = {leaf.untyped_storage().data_ptr() for leaf in tree.leaves(state) if isinstance(leaf, Tensor)}
+    return lambda x: x.clone() if isinstance(x, Tensor) and x.untyped_storage().data_ptr() in taken else x
+
+
+def call_donating(overwrite: Callable[..., Any], state: Tree, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that `in_place` made, and return what the original function would have."""
+    given, structure = optree.tree_flatten(state)
+    claimed: dict[int, tuple[Tensor, int]] = {}
+    working = [_claim(leaf, claimed) if isinstance(leaf, Tensor) else leaf for leaf in given]
+    try:
+        rest = overwrite(structure.unflatten(working), *args, **kwargs)
+    except BaseException:
+        for leaf, writes in claimed.values():  # a call that failed before it wrote has cost nothing
+            if _torch.write_count(leaf) != writes:
+                _retire(leaf)
+        raise
+    new_state = structure.unflatten([_reissue(x) if isinstance(x, Tensor) else x for x in working])
+    for leaf, _ in claimed.values():
+        _retire(leaf)
+    return new_state if rest is None else (new_state, *rest)
+
+
+def _claim(leaf: Tensor, claimed: dict[int, tuple[Tensor, int]]) -> Tensor:
+    if isinstance(leaf, _Donated):
+        raise DonatedError(_USED_AFTER_DONATION)
+    if hasattr(leaf, _REUSABLE) and id(leaf) not in claimed and _torch.is_sole_owner(leaf):
+        claimed[id(leaf)] = leaf, _torch.write_count(leaf)
+    else:
+        leaf = leaf.detach().clone()
+    if leaf.is_cuda:
+        _torch.mark_static_address(leaf)
+    return leaf
+
+
+def _reissue(leaf: Tensor) -> Tensor:
+    fresh = leaf.detach()
+    setattr(fresh, _REUSABLE, True)
+    return fresh
+
+
+def _retire(leaf: Tensor) -> None:
+    leaf.data = leaf.new_empty(0)  # lets go of the memory, so that its new tensor is the sole owner
+    leaf.__class__ = _Donated

@@ -1,0 +1,98 @@
+"""What a loss function returns, and losses that return it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from purefit.random import Key
+from purefit.tree import Tree
+
+
+class Loss(NamedTuple):
+    """A sum and what it is a sum over, so that parts of a batch add up to exactly the whole.
+
+    Attributes:
+        total: The loss, summed over examples or tokens.
+        weight: How many there were.
+        buffers: The new buffers, or `None` if they did not change.
+        metrics: More sums by name. The step logs each divided by the weight.
+    """
+
+    total: Tensor
+    weight: Tensor | float
+    buffers: Tree = None
+    metrics: Mapping[str, Any] | None = None
+
+    @staticmethod
+    def mean(
+        value: Tensor, weight: Tensor | float, buffers: Tree = None, metrics: Mapping[str, Any] | None = None
+    ) -> "Loss":
+        """Wrap a mean over `weight` things. A mean over nothing, which is NaN, counts as zero.
+
+        >>> Loss.mean(torch.tensor(0.5), 4).add(torch.tensor(1.0)).total
+        tensor(6.)
+        """
+        value = _widen(value)
+        return Loss(torch.where(_like(value, weight) != 0, value, 0) * weight, weight, buffers, metrics)
+
+    def add(self, penalty: Tensor | float) -> "Loss":
+        """Add `penalty` to the mean, however the batch is split."""
+        wide = _widen(penalty) if isinstance(penalty, Tensor) else penalty
+        return self._replace(total=self.total + wide * self.weight)
+
+    @property
+    def value(self) -> Tensor:
+        """The mean, or zero where the weight is zero."""
+        return self.per_weight(self.total)
+
+    def per_weight(self, total: Tensor) -> Tensor:
+        """Divide a sum by the weight, or by one where the weight is zero."""
+        weight = _like(self.total, self.weight)
+        return total / torch.where(weight != 0, weight, 1)
+
+    def as_tensors(self) -> "Loss":
+        """This loss with sums that are tensors of at least float32: bf16 cannot count past 256."""
+        total = _widen(self.total)
+        metrics = {name: _like(total, value) for name, value in (self.metrics or {}).items()}
+        return Loss(total, _like(total, self.weight), self.buffers, metrics)
+
+
+LossFn: TypeAlias = Callable[[Tree, Tree, Any, Key], Loss]
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _like(reference: Tensor, value: Tensor | float) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(reference.device, reference.dtype)
+    return torch.full((), value, dtype=reference.dtype, device=reference.device)
+
+
+def cross_entropy(
+    logits: Tensor, labels: Tensor, *, label_smoothing: float = 0.0, ignore_index: int = -100
+) -> Loss:
+    """Cross-entropy over the last axis, summed over the labels that are not `ignore_index`.
+
+    The target puts `1 - label_smoothing` on the label, and spreads the rest evenly over all classes.
+
+    >>> loss = cross_entropy(torch.zeros(1, 3, 8), torch.tensor([[5, 2, 0]]), ignore_index=0)
+    >>> loss.weight, loss.value.exp().round()
+    (tensor(2), tensor(8.))
+    """
+    if logits.shape[:-1] != labels.shape:
+        raise ValueError(
+            f"logits of shape {list(logits.shape)} need labels of shape {list(logits.shape[:-1])}, "
+            f"not {list(labels.shape)}"
+        )
+    total = torch.nn.functional.cross_entropy(
+        _widen(logits).reshape(-1, logits.shape[-1]),
+        labels.reshape(-1).long(),
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        reduction="sum",
+    )
+    return Loss(total, (labels != ignore_index).sum())

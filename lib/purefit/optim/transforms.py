@@ -1,0 +1,105 @@
+"""The links that optimizers are chained from. Each is named for what it does to the updates."""
+
+import torch
+from torch import Tensor
+
+from purefit import tree
+from purefit.optim.base import Optimizer, Setting, State, apply_updates, from_rule, require_range
+from purefit.tree import Tree
+
+
+def zeros(params: Tree) -> Tree:
+    """A slot for each parameter, in at least float32: bf16 would round a slow average's changes away."""
+    return tree.map(lambda x: torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)), params)
+
+
+def blend(old: Tree, new: Tree, decay: Tensor) -> Tree:
+    """`decay · old + (1 - decay) · new`."""
+    share = 1 - decay
+    return tree.map(lambda before, now: decay * before + share * now, old, new)
+
+
+def scale_by_learning_rate(learning_rate: Setting) -> Optimizer:
+    """`-learning_rate · g`: the link that turns a direction into a descent."""
+    require_range(0, learning_rate=learning_rate)
+
+    def rule(grads: Tree, state: State, params: Tree, learning_rate: Tensor) -> tuple[Tree, State]:
+        factor = -learning_rate
+        return tree.map(lambda grad: grad * factor, grads), {}
+
+    return from_rule(rule, learning_rate=learning_rate)
+
+
+def add_weight_decay(weight_decay: Setting) -> Optimizer:
+    """`g + weight_decay · p`: an L2 penalty before an adaptive link, decoupled decay after it."""
+    require_range(0, weight_decay=weight_decay)
+
+    def rule(grads: Tree, state: State, params: Tree, weight_decay: Tensor) -> tuple[Tree, State]:
+        return tree.map(lambda grad, param: grad + weight_decay * param, grads, params), {}
+
+    return from_rule(rule, weight_decay=weight_decay)
+
+
+def clip_by_global_norm(max_norm: Setting) -> Optimizer:
+    """`g · min(1, max_norm / (‖g‖ + 1e-6))` over all leaves, as `torch.nn.utils.clip_grad_norm_` does."""
+    require_range(0, max_norm=max_norm)
+
+    def rule(grads: Tree, state: State, params: Tree, max_norm: Tensor) -> tuple[Tree, State]:
+        factor = (max_norm / (tree.norm(grads) + 1e-6)).clamp(max=1)
+        return tree.map(lambda grad: grad * factor, grads), {}
+
+    return from_rule(rule, max_norm=max_norm)
+
+
+def add_momentum(momentum: Setting, *, dampening: Setting = 0.0, nesterov: bool = False) -> Optimizer:
+    """`v = momentum · v + (1 - dampening) · g`, from `v = g`. Gives `v`, or Nesterov's `g + momentum · v`."""
+    require_range(0, momentum=momentum, dampening=dampening)
+
+    def rule(
+        grads: Tree, state: State, params: Tree, momentum: Tensor, dampening: Tensor
+    ) -> tuple[Tree, State]:
+        share = torch.where(state["count"] == 1, 1, 1 - dampening)
+        velocity = tree.map(lambda v, grad: momentum * v + share * grad, state["velocity"], grads)
+        updates = tree.map(lambda v, grad: grad + momentum * v, velocity, grads) if nesterov else velocity
+        return updates, {"velocity": velocity}
+
+    return from_rule(rule, lambda params: {"velocity": zeros(params)}, momentum=momentum, dampening=dampening)
+
+
+def scale_by_adam(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting = 1e-8) -> Optimizer:
+    """`m / (√v + eps)`, where `m` and `v` are bias-corrected moving averages of `g` and `g²`."""
+    require_range(0, 1, beta1=beta1, beta2=beta2)
+    require_range(0, eps=eps)
+
+    def rule(
+        grads: Tree, state: State, params: Tree, beta1: Tensor, beta2: Tensor, eps: Tensor
+    ) -> tuple[Tree, State]:
+        mean = blend(state["mean"], grads, beta1)
+        square = blend(state["square"], tree.map(torch.square, grads), beta2)
+        # Both corrections go into two scalars, which leaves one root and one division for each element.
+        root = (1 - beta2 ** state["count"]).sqrt()
+        factor, floor = root / (1 - beta1 ** state["count"]), eps * root
+        updates = tree.map(lambda m, v: m * factor / (v.sqrt() + floor), mean, square)
+        return updates, {"mean": mean, "square": square}
+
+    def slots(params: Tree) -> State:
+        return {"mean": zeros(params), "square": zeros(params)}
+
+    return from_rule(rule, slots, beta1=beta1, beta2=beta2, eps=eps)
+
+
+def moving_average(decay: Setting = 0.999) -> Optimizer:
+    """Keep `a = decay · a + (1 - decay) · p` of the updated parameters, from the first of them.
+
+    It goes last in a chain, and leaves the updates as they are. `averaged_params` reads the average.
+    """
+    require_range(0, 1, decay=decay)
+
+    def rule(updates: Tree, state: State, params: Tree, average_decay: Tensor) -> tuple[Tree, State]:
+        kept = torch.where(state["count"] == 1, 0, average_decay)
+        return updates, {"average": blend(state["average"], apply_updates(params, updates), kept)}
+
+    def slots(params: Tree) -> State:
+        return {"average": tree.map(torch.add, zeros(params), params)}
+
+    return from_rule(rule, slots, average_decay=decay)

@@ -1,0 +1,111 @@
+"""The training state, and the pure function that advances it by one batch."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from purefit import optim, random, stages, tree
+from purefit.gradients import GradFn
+from purefit.losses import Loss
+from purefit.optim import Optimizer
+from purefit.random import Key
+from purefit.tree import Tree
+
+
+class TrainState(NamedTuple):
+    """All that training changes, as one immutable tree of tensors."""
+
+    step: Tensor
+    params: Tree
+    buffers: Tree
+    opt_state: Tree
+    key: Key
+
+    def replace(self, **changes: Any) -> "TrainState":
+        """A state with other values in the named fields."""
+        return self._replace(**changes)
+
+
+Logs: TypeAlias = dict[str, Tensor]
+TrainStep: TypeAlias = Callable[[TrainState, Any], tuple[TrainState, Logs]]
+
+
+def init_state(params: Tree, optimizer: Optimizer, seed: int = 0, buffers: Tree = None) -> TrainState:
+    """The state before the first step, on the device of `params`.
+
+    It has its own copy of `params` and `buffers`. Numbers among the buffers become tensors, so that
+    changing one compiles nothing anew.
+    """
+    flat = tree.flatten(params)
+    if not flat:
+        raise ValueError("there are no parameters to train")
+    for path, leaf in flat.items():
+        if not isinstance(leaf, Tensor) or not leaf.is_floating_point():
+            found = leaf.dtype if isinstance(leaf, Tensor) else type(leaf).__name__
+            raise TypeError(
+                f"parameter {path!r} must be a floating-point tensor, not {found}; "
+                "what the optimizer should not change belongs in buffers"
+            )
+    device = next(iter(flat.values())).device
+    params = tree.copy(params)
+    buffers = tree.map(lambda leaf: torch.as_tensor(leaf, device=device), {} if buffers is None else buffers)
+    step = torch.zeros((), dtype=torch.int64, device=device)
+    return TrainState(step, params, tree.copy(buffers), optimizer.init(params), random.key(seed, device))
+
+
+def make_train_step(grad_fn: GradFn, optimizer: Optimizer) -> TrainStep:
+    """A pure `(state, batch) -> (state, logs)`, which divides by the weight and runs the optimizer once.
+
+    On a gradient that is not finite, or a weight of zero, only `step` and `key` advance. The logs hold
+    `loss`, `weight`, `grad_norm` (before clipping), `learning_rate`, `nonfinite` and the loss's metrics.
+
+    >>> from purefit import gradient
+    >>> grad_fn = gradient(lambda params, buffers, x, key: Loss(((params - x) ** 2).sum(), len(x)))
+    >>> optimizer = optim.sgd(0.5)
+    >>> state = init_state(torch.tensor(0.0), optimizer, seed=0)
+    >>> state, logs = make_train_step(grad_fn, optimizer)(state, torch.tensor([1.0, 3.0]))
+    >>> state.params, logs["loss"]
+    (tensor(2.), tensor(5.))
+    """
+
+    def train_step(state: TrainState, batch: Any) -> tuple[TrainState, Logs]:
+        keys = random.split(state.key)
+        result = grad_fn(state.params, state.buffers, batch, keys[1])
+        if isinstance(result, (Loss, Tensor)):
+            raise TypeError("make_train_step takes a gradient function: pass pf.gradient(loss_fn)")
+        return stages.call(_update, optimizer, state, *result, keys[0])
+
+    return train_step
+
+
+def _update(
+    optimizer: Optimizer, state: TrainState, grads: Tree, loss: Loss, next_key: Key
+) -> tuple[TrainState, Logs]:
+    loss = loss.as_tensors()
+    weight = torch.as_tensor(loss.weight)
+    scale = loss.per_weight(torch.ones_like(weight))
+    grads = tree.map(lambda grad: grad * scale, grads)
+    grad_norm = torch.where(weight != 0, tree.norm(grads), 0)
+    finite = grad_norm.isfinite() & weight.isfinite()
+    accepted = finite & (weight != 0)
+
+    updates, opt_state = optimizer.update(grads, state.opt_state, state.params, loss=loss.value)
+    new_state = TrainState(
+        step=state.step + 1,
+        params=tree.where(accepted, optim.apply_updates(state.params, updates), state.params),
+        buffers=state.buffers if loss.buffers is None else tree.where(accepted, loss.buffers, state.buffers),
+        opt_state=tree.where(accepted, opt_state, state.opt_state),
+        key=next_key.clone(),
+    )
+
+    logs = {"loss": loss.value, "weight": weight, "grad_norm": grad_norm, "nonfinite": ~finite}
+    settings = optim.hyperparameters(opt_state)
+    if "learning_rate" in settings:
+        logs["learning_rate"] = settings["learning_rate"].clone()
+    for name, total in (loss.metrics or {}).items():
+        if name in logs:
+            raise ValueError(f"a metric cannot be called {name!r}: the step logs that itself")
+        logs[name] = loss.per_weight(total)
+    return new_state, logs

@@ -1,0 +1,1 @@
+"""Machine translation with the Transformer of "Attention Is All You Need"."""

@@ -1,0 +1,109 @@
+"""What a translation run can be told, and the presets. Every field is a flag of `purefit train`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+MIN_VOCABULARY = 259  # every byte, and three special tokens
+
+
+def _require(config: Any, names: str, low: float, high: float = float("inf")) -> None:
+    for name in names.split():
+        if not low <= (value := getattr(config, name)) < high:
+            limit = f"at least {low}" + (f" and below {high}" if high < float("inf") else "")
+            raise ValueError(f"{name} must be {limit}, not {value}")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The Transformer. The defaults are the paper's base model, with GELU."""
+
+    vocabulary: int = 37_000
+    """Subwords for both languages together. A small corpus may yield fewer."""
+    width: int = 512
+    """Features for each token."""
+    heads: int = 8
+    """Attention heads. They must divide the width."""
+    feed_forward: int = 2048
+    """Hidden features of the feed-forward blocks."""
+    encoder_layers: int = 6
+    decoder_layers: int = 6
+    norm: Literal["post", "pre"] = "post"
+    """Normalise after each skip connection, as the paper does, or before each block."""
+    activation: Literal["gelu", "relu"] = "gelu"
+    dropout: float = 0.1
+    """On the embeddings and on each block's output."""
+
+    def __post_init__(self) -> None:
+        _require(self, "vocabulary width heads feed_forward encoder_layers decoder_layers", 1)
+        _require(self, "dropout", 0, 1)
+        if self.width % self.heads:
+            raise ValueError(f"heads ({self.heads}) must divide width ({self.width})")
+        if self.norm not in ("post", "pre"):
+            raise ValueError(f"norm must be 'post' or 'pre', not {self.norm!r}")
+        if self.activation not in ("gelu", "relu"):
+            raise ValueError(f"activation must be 'gelu' or 'relu', not {self.activation!r}")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """All that decides a run's result, but for the corpus."""
+
+    model: ModelConfig
+    steps: int
+    """Updates in all. A finished run goes on if it is given more."""
+    batch_tokens: int
+    """Tokens a side in one micro-batch, padding included."""
+    max_length: int
+    """Tokens in a sentence, with its end mark. Training drops longer pairs."""
+    learning_rate: float
+    """The peak, after which the rate falls with the inverse square root of the step."""
+    warmup_steps: int
+    """Updates until the peak."""
+    micro_batches: int = 1
+    """Micro-batches in one update."""
+    weight_decay: float = 0.0
+    """Decoupled, as in AdamW."""
+    label_smoothing: float = 0.1
+    average_decay: float = 0.999
+    """Of the moving average of the weights, which is what translates. 0 takes the last weights."""
+    beam: int = 4
+    """The run's default for translating."""
+    length_penalty: float = 0.6
+    """The run's default for translating."""
+    seed: int = 0
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """auto takes bf16 where the device has instructions for it, and a resumed run keeps its own."""
+
+    def __post_init__(self) -> None:
+        _require(self, "steps micro_batches warmup_steps beam", 1)
+        _require(self, "max_length", 2)
+        _require(self, "batch_tokens", self.max_length)
+        _require(self, "learning_rate weight_decay length_penalty", 0)
+        _require(self, "label_smoothing average_decay", 0, 1)
+        _require(self, "seed", 0, 2**63)
+        _require(self.model, "vocabulary", MIN_VOCABULARY)
+
+
+PRESETS = {
+    "multi30k-quick": TrainConfig(
+        ModelConfig(
+            vocabulary=6000,
+            width=128,
+            heads=4,
+            feed_forward=512,
+            encoder_layers=3,
+            decoder_layers=3,
+            norm="pre",
+            activation="relu",
+            dropout=0.15,
+        ),
+        steps=5000,
+        batch_tokens=2048,
+        max_length=64,
+        learning_rate=5e-3,
+        warmup_steps=400,
+        average_decay=0.998,
+        beam=5,
+        length_penalty=1.0,
+    ),
+}

@@ -1,0 +1,97 @@
+"""Batched greedy and beam search. A sentence leaves the batch when its result is settled."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from purefit.translation.packing import BOS, EOS
+
+
+class Decoder(NamedTuple):
+    """A model, as search sees it.
+
+    Attributes:
+        cache: Its memory of the sources, and later of the tokens so far.
+        step: `(cache, tokens [n, beams]) -> (log-probabilities [n, beams, vocabulary], cache)`
+        select: `(cache, sentences [m], beams [m, width]) -> cache`, with only those, in that order.
+    """
+
+    cache: Any
+    step: Callable[[Any, Tensor], tuple[Tensor, Any]]
+    select: Callable[[Any, Tensor, Tensor], Any]
+
+
+class Hypothesis(NamedTuple):
+    tokens: list[int]  # without BOS and EOS
+    score: float  # the log-probability, over the length penalty
+
+
+def length_divisor(length: Any, length_penalty: float) -> Any:
+    """`((5 + length) / 6) ** length_penalty` (Wu et al., 2016). The length counts EOS."""
+    return ((5 + length) / 6) ** length_penalty
+
+
+def greedy_search(decoder: Decoder, limits: Tensor) -> list[Hypothesis]:
+    """Take the likeliest token each time. Result `i` is cut off after `limits[i]` tokens."""
+    results: dict[int, Hypothesis] = {}
+    cache, active = decoder.cache, torch.arange(len(limits), device=limits.device)
+    prefixes, scores = limits.new_full((len(limits), 1), BOS), torch.zeros_like(limits, dtype=torch.float32)
+    while len(active):
+        log_probs, cache = decoder.step(cache, prefixes[:, -1:])
+        best, tokens = log_probs[:, 0].max(-1)
+        prefixes, scores = torch.cat([prefixes, tokens[:, None]], 1), scores + best
+        done = (tokens == EOS) | (prefixes.shape[1] > limits[active])
+        if done.any():
+            _record(results, active[done], prefixes[done], scores[done])
+            going = (~done).nonzero()[:, 0]
+            active, prefixes, scores = active[going], prefixes[going], scores[going]
+            cache = decoder.select(cache, going, torch.zeros_like(going)[:, None])
+    return [results[index] for index in range(len(limits))]
+
+
+def beam_search(decoder: Decoder, limits: Tensor, beam: int, length_penalty: float = 0.0) -> list[Hypothesis]:
+    """Follow the `beam` likeliest prefixes, and give the finished hypothesis with the best score.
+
+    A hypothesis finishes when its EOS is among the `beam` likeliest continuations, or is cut off after
+    `limits[i]` tokens. A sentence is settled once no prefix could overtake its best at any allowed length.
+    """
+    if beam < 1 or not length_penalty >= 0:
+        raise ValueError(f"beam must be at least 1 and length_penalty at least 0, not {beam}, {length_penalty}")
+    results: dict[int, Hypothesis] = {}
+    cache, active = decoder.cache, torch.arange(len(limits), device=limits.device)
+    prefixes = limits.new_full((len(limits), 1, 1), BOS)  # [sentences, beams, length]
+    scores = torch.zeros(len(limits), 1, device=limits.device)  # [sentences, beams]
+    best = torch.full_like(scores[:, 0], -torch.inf)
+    while len(active):
+        length, rows = prefixes.shape[-1], torch.arange(len(active), device=limits.device)[:, None]
+        log_probs, cache = decoder.step(cache, prefixes[:, :, -1])
+        # Each prefix has one EOS, so twice the beam leaves a full beam of others.
+        candidates = (scores[:, :, None] + log_probs).flatten(1)
+        scores, choices = candidates.topk(min(2 * beam, candidates.shape[1]))
+        parents, tokens = choices // log_probs.shape[-1], choices % log_probs.shape[-1]
+        prefixes = torch.cat([prefixes[rows, parents], tokens[:, :, None]], -1)
+
+        ends = (tokens == EOS) | (length >= limits[active, None])
+        final = scores.masked_fill(~ends, -torch.inf)[:, :beam] / length_divisor(length, length_penalty)
+        winner_score, winner = final.max(-1)
+        better = ~(winner_score <= best)  # true of NaN too, so that a broken model still gives a result
+        _record(results, active[better], prefixes[rows[:, 0], winner][better], winner_score[better])
+        best = torch.where(better, winner_score, best)
+
+        scores, kept = scores.masked_fill(ends, -torch.inf).topk(min(beam, scores.shape[1]))
+        hope = scores[:, 0] / length_divisor(limits[active], length_penalty)
+        going = (hope > best).nonzero()[:, 0]
+        cache = decoder.select(cache, going, parents.gather(1, kept)[going])
+        active, prefixes, scores, best = active[going], prefixes[rows, kept][going], scores[going], best[going]
+    return [results.get(index, Hypothesis([], -torch.inf)) for index in range(len(limits))]
+
+
+def _record(results: dict[int, Hypothesis], indices: Tensor, sequences: Tensor, scores: Tensor) -> None:
+    for index, sequence, score in zip(indices.tolist(), sequences.tolist(), scores.tolist(), strict=True):
+        results[index] = Hypothesis(_without_marks(sequence), score)
+
+
+def _without_marks(sequence: Sequence[int]) -> list[int]:
+    return list(sequence[1 : -1 if sequence[-1] == EOS else None])

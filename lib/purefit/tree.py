@@ -1,0 +1,203 @@
+"""Trees of tensors: nested dicts, lists, tuples, named tuples and whatever else optree knows.
+
+A leaf's *path* joins its keys with dots, as in `encoder.layers.0.weight`. `None` is an empty tree.
+"""
+
+import builtins
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, TypeAlias
+
+import optree
+import torch
+from rich.table import Table
+from rich.text import Text
+from torch import Tensor
+
+Tree: TypeAlias = Any
+Pattern: TypeAlias = str | Iterable[str] | Callable[[str], bool]
+
+
+def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """Apply `fn` to each leaf of `tree` and the leaves at the same path in `rest`."""
+    return optree.tree_map(fn, tree, *rest)
+
+
+def leaves(tree: Tree) -> list[Any]:
+    """The leaves, in an order that does not depend on how the dicts were built."""
+    return optree.tree_leaves(tree)
+
+
+def _path(accessor: optree.PyTreeAccessor) -> str:
+    return ".".join(str(getattr(entry, "field", entry.entry)) for entry in accessor)
+
+
+def map_with_path(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """`map`, with each leaf's path as the first argument of `fn`."""
+    return optree.tree_map_with_accessor(lambda accessor, *found: fn(_path(accessor), *found), tree, *rest)
+
+
+def flatten(tree: Tree) -> dict[str, Any]:
+    """The leaves by path.
+
+    >>> flatten({"layers": [{"w": 1}, {"w": 2}], "bias": 3})
+    {'bias': 3, 'layers.0.w': 1, 'layers.1.w': 2}
+    """
+    accessors, found, _ = optree.tree_flatten_with_accessor(tree)
+    flat: dict[str, Any] = {}
+    for path, leaf in zip(builtins.map(_path, accessors), found, strict=True):
+        if path in flat:
+            raise ValueError(f"two leaves have the path {path!r}; rename one of their keys")
+        flat[path] = leaf
+    return flat
+
+
+def match(tree: Tree, pattern: Pattern) -> set[str]:
+    """The paths that `pattern` picks.
+
+    A pattern is a function of the path, a glob, or several globs. A glob picks a leaf or a whole subtree:
+    `"encoder"`, `"*.bias"`, `"layers.[0-2]"`. One that picks nothing is taken for a typing mistake.
+    """
+    paths = list(flatten(tree))
+    if callable(pattern):
+        return set(filter(pattern, paths))
+    picked: set[str] = set()
+    for glob in [pattern] if isinstance(pattern, str) else pattern:
+        found = {path for path in paths if fnmatchcase(path, glob) or fnmatchcase(path, f"{glob}.*")}
+        if not found:
+            raise ValueError(f"no path matches {glob!r}; the first paths are {paths[:8]}")
+        picked |= found
+    return picked
+
+
+def _keep(tree: Tree, paths: set[str]) -> Tree:
+    def prune(node: Tree) -> Tree:
+        if not isinstance(node, dict):
+            return node
+        return {name: descend(child) for name, child in node.items() if leaves(child)}
+
+    def descend(node: Tree) -> Tree:
+        return optree.tree_map(prune, node, is_leaf=lambda child: isinstance(child, dict))
+
+    return descend(map_with_path(lambda path, leaf: leaf if path in paths else None, tree))
+
+
+def select(tree: Tree, pattern: Pattern) -> Tree:
+    """The leaves that `pattern` picks (see `match`), at their old paths.
+
+    Dicts lose their other keys. Lists and tuples keep their length, with `None` for the other leaves.
+
+    >>> select({"a": {"w": 1, "bias": 2}, "b": {"w": 3}}, "*.bias")
+    {'a': {'bias': 2}}
+    """
+    return _keep(tree, match(tree, pattern))
+
+
+def split(tree: Tree, pattern: Pattern) -> tuple[Tree, Tree]:
+    """The leaves that `pattern` picks and the rest. `merge` joins them again."""
+    picked = match(tree, pattern)
+    return _keep(tree, picked), _keep(tree, flatten(tree).keys() - picked)
+
+
+def merge(*trees: Tree) -> Tree:
+    """One tree with the leaves of all. Two leaves at one path are an error."""
+    return _merge(trees, "")
+
+
+def _merge(trees: Sequence[Tree], prefix: str) -> Tree:
+    present = [tree for tree in trees if tree is not None]
+    if len(present) < 2:
+        return present[0] if present else None
+    first = present[0]
+    if all(isinstance(tree, dict) for tree in present):
+        names = {name: None for tree in present for name in tree}
+        return {name: _merge([tree.get(name) for tree in present], f"{prefix}{name}.") for name in names}
+    if isinstance(first, (list, tuple)) and all(
+        type(tree) is type(first) and len(tree) == len(first) for tree in present
+    ):
+        children = [_merge([tree[i] for tree in present], f"{prefix}{i}.") for i in range(len(first))]
+        return type(first)(*children) if hasattr(first, "_fields") else type(first)(children)
+    raise ValueError(f"cannot merge: more than one tree has a value at {prefix[:-1]!r}")
+
+
+def count(tree: Tree) -> int:
+    """The number of elements in all leaves."""
+    return sum(leaf.numel() for leaf in leaves(tree))
+
+
+def norm(tree: Tree) -> Tensor:
+    """The Euclidean norm of all leaves as one vector, in at least float32."""
+    found = leaves(tree)
+    if not found:
+        return torch.zeros(())
+    wide = [leaf.to(torch.promote_types(leaf.dtype, torch.float32)) for leaf in found]
+    return torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(leaf) for leaf in wide]))
+
+
+def cast(tree: Tree, dtype: torch.dtype) -> Tree:
+    """Convert the floating-point tensors. Counters, keys and labels stay as they are."""
+    return map(lambda x: x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x, tree)
+
+
+def to_device(tree: Tree, device: torch.device | str) -> Tree:
+    """Move the tensors to `device`."""
+    return map(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def copy(tree: Tree) -> Tree:
+    """A tree whose tensors have their own memory and no autograd history."""
+    return map(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def where(condition: Tensor, new: Tree, old: Tree) -> Tree:
+    """`new` if the one boolean in `condition` is true, else `old`, without waiting for the device.
+
+    The result has the dtypes of `old`, so that a state keeps its signature from step to step.
+    """
+
+    def choose(before: Tensor, after: Tensor) -> Tensor:
+        if after is before:
+            return before
+        if after.shape != before.shape:
+            raise ValueError(f"a leaf of shape {list(before.shape)} cannot become {list(after.shape)}")
+        return torch.where(condition, after.to(before.dtype), before)
+
+    return map(choose, old, new)
+
+
+def stack(trees: Sequence[Tree]) -> Tree:
+    """Join equal trees along a new first axis, as `torch.func.vmap` takes them."""
+    if not trees:
+        raise ValueError("stack needs at least one tree")
+    return map(lambda *found: torch.stack(found), *trees)
+
+
+def average(trees: Sequence[Tree]) -> Tree:
+    """The mean of equal trees. Integer leaves, such as counters, come from the last."""
+    if not trees:
+        raise ValueError("average needs at least one tree")
+
+    def mean(*found: Tensor) -> Tensor:
+        averages = found[0].is_floating_point() or found[0].is_complex()
+        return torch.stack(found).mean(0) if averages else found[-1]
+
+    return map(mean, *trees)
+
+
+def table(tree: Tree, depth: int | None = None) -> Table:
+    """A table of parameters by layer, for `rich.print`.
+
+    A layer is a leaf's parent or, with `depth`, the first `depth` parts of its path.
+    """
+    layers: dict[str, list[Tensor]] = {}
+    for path, leaf in flatten(tree).items():
+        parts = path.split(".")
+        layers.setdefault(".".join(parts[: -1 if depth is None else depth]) or path, []).append(leaf)
+    result = Table(box=None, show_footer=True)
+    result.add_column("layer", "total")
+    result.add_column("shapes")
+    result.add_column("parameters", f"{count(tree):,}", justify="right")
+    for name, found in layers.items():
+        shapes = " ".join(str(list(x.shape)) for x in found) if len(found) <= 4 else f"{len(found)} tensors"
+        result.add_row(Text(name), Text(shapes), f"{count(found):,}")
+    return result
