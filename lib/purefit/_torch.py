@@ -1,5 +1,6 @@
 """Every use of torch's private names, so that a new release of torch can break this file alone."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -32,6 +33,40 @@ def has_cpp_compiler() -> bool:
     except exc.InvalidCxxCompiler:
         return False
     return True
+
+
+@functools.cache
+def compute_scalars_once() -> Any:
+    """An Inductor pass that stores each scalar before the large tensors that read it are computed.
+
+    Inductor would copy the code behind a learning rate, a bias correction or a key into every kernel that
+    reads it, which is slow to compile and is run again for each element.
+    """
+    import torch._inductor.test_operators  # registers the operator that makes Inductor store a value
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+    def is_scalar(node: torch.fx.Node) -> bool:
+        return isinstance(value := node.meta.get("val"), torch.Tensor) and value.ndim == 0
+
+    def is_elementwise(node: torch.fx.Node) -> bool:
+        converts = node.target is torch.ops.prims.convert_element_type.default
+        return converts or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+    class ComputeScalarsOnce(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            for node in [node for node in graph.nodes if is_scalar(node) and is_elementwise(node)]:
+                readers = [user for user in node.users if is_elementwise(user) and not is_scalar(user)]
+                if readers:
+                    with graph.inserting_after(node):
+                        stored = graph.call_function(torch.ops._inductor_test.realize.default, (node,))
+                    stored.meta["val"] = node.meta["val"]
+                    for reader in readers:
+                        reader.replace_input_with(node, stored)
+
+        def uuid(self) -> Any:
+            return get_hash_for_files((__file__,))
+
+    return ComputeScalarsOnce()
 
 
 def is_recompile_limit(error: Exception) -> bool:

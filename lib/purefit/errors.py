@@ -17,6 +17,10 @@ class RunFolderError(PurefitError):
     """A run folder is in use, or belongs to another run."""
 
 
+class ConfigError(PurefitError, ValueError):
+    """A setting has a value that cannot work."""
+
+
 class DataError(PurefitError, ValueError):
     """Data cannot be read or cannot be trained on."""
 

@@ -88,11 +88,11 @@ def cross_entropy(
             f"logits of shape {list(logits.shape)} need labels of shape {list(logits.shape[:-1])}, "
             f"not {list(labels.shape)}"
         )
-    total = torch.nn.functional.cross_entropy(
-        _widen(logits).reshape(-1, logits.shape[-1]),
-        labels.reshape(-1).long(),
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        reduction="sum",
-    )
-    return Loss(total, (labels != ignore_index).sum())
+    logits, labels = _widen(logits).reshape(-1, logits.shape[-1]), labels.reshape(-1).long()
+    # Through logsumexp, compiled code never stores the log-probabilities, which are the largest tensor.
+    missed = torch.nn.functional.nll_loss(logits, labels, ignore_index=ignore_index, reduction="none")
+    each = logits.logsumexp(-1) + (1 - label_smoothing) * missed
+    if label_smoothing:
+        each = each - label_smoothing * logits.mean(-1)
+    counted = labels != ignore_index
+    return Loss(torch.where(counted, each, 0).sum(), counted.sum())

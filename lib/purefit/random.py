@@ -133,4 +133,5 @@ def dropout(key: Key, x: Tensor, rate: float | Tensor) -> Tensor:
         return x
     else:
         scale = 1 / (1 - rate) if rate < 1 else 1.0
-    return torch.where(bernoulli(key, rate, x.shape), 0, x * scale)
+    # The mask is kept for the backward pass, and compiled CPU code stores booleans one at a time.
+    return x * (~bernoulli(key, rate, x.shape)).to(x.dtype) * scale

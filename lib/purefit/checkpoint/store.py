@@ -39,7 +39,9 @@ def _folder(directory: Directory, step: int) -> Path:
 
 def steps(directory: Directory) -> list[int]:
     """The steps that have a checkpoint, oldest first. Their contents are not checked."""
-    found = (re.fullmatch(r"step-([0-9]{8}|[1-9][0-9]{8,})", path.name) for path in Path(directory).glob("step-*"))
+    found = (
+        re.fullmatch(r"step-([0-9]{8}|[1-9][0-9]{8,})", path.name) for path in Path(directory).glob("step-*")
+    )
     return sorted(int(match[1]) for match in found if match)
 
 

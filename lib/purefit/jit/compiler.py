@@ -58,7 +58,14 @@ class Compiler:
             if not _torch.has_cpp_compiler():
                 _say_no_compiler()
                 return fn
-            options = {"deterministic": self._deterministic, "triton.cudagraphs": on_gpu}
+            options = {
+                "deterministic": self._deterministic,
+                "triton.cudagraphs": on_gpu,
+                "post_grad_custom_post_pass": _torch.compute_scalars_once(),
+                # Every leaf's update reads the same few scalars. By default the search for fusions tries
+                # 64 partners for each such reader, and takes most of the compile time.
+                "max_fusion_buffer_group_pairwise_attempts": 6,
+            }
 
         def jitted(*args: Any, **kwargs: Any) -> Any:
             return fn(*args, **kwargs)
@@ -67,7 +74,9 @@ class Compiler:
         jitted.__code__ = jitted.__code__.replace()
         # With dynamic shapes, a batch's kernel would depend on the batches before it, and a resumed run
         # would round differently.
-        compiled = torch.compile(jitted, fullgraph=True, dynamic=False, backend=self._backend, options=options)
+        compiled = torch.compile(
+            jitted, fullgraph=True, dynamic=False, backend=self._backend, options=options
+        )
         return _with_own_outputs(compiled) if on_gpu else compiled
 
 

@@ -44,9 +44,13 @@ def in_place(fn: Callable[..., Any]) -> Callable[..., tuple[Any, ...] | None]:
         safe = _separator(state)
         rest = tree.map(safe, rest)
         try:
-            new_state = tree.map(lambda old, new: old if _unchanged(old, new) else safe(new), state, new_state)
+            new_state = tree.map(
+                lambda old, new: old if _unchanged(old, new) else safe(new), state, new_state
+            )
         except ValueError as error:
-            raise ValueError(f"with donate=True the new state must have the form of the old: {error}") from None
+            raise ValueError(
+                f"with donate=True the new state must have the form of the old: {error}"
+            ) from None
         tree.map(lambda old, new: None if new is old else old.copy_(new), state, new_state)
         return rest
 

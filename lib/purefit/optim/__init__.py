@@ -14,8 +14,24 @@ from purefit.optim.transforms import (
 )
 
 __all__ = [
-    "Optimizer", "Schedule", "adam", "adamw", "add_momentum", "add_weight_decay", "apply_updates",
-    "averaged_params", "chain", "clip_by_global_norm", "constant", "from_rule", "hyperparameters",
-    "inverse_sqrt", "moving_average", "scale_by_adam", "scale_by_learning_rate", "sgd", "warmup",
+    "Optimizer",
+    "Schedule",
+    "adam",
+    "adamw",
+    "add_momentum",
+    "add_weight_decay",
+    "apply_updates",
+    "averaged_params",
+    "chain",
+    "clip_by_global_norm",
+    "constant",
+    "from_rule",
+    "hyperparameters",
+    "inverse_sqrt",
+    "moving_average",
+    "scale_by_adam",
+    "scale_by_learning_rate",
+    "sgd",
+    "warmup",
     "with_hyperparameters",
 ]

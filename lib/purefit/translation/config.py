@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from purefit.errors import ConfigError
+from purefit.translation.search import check_settings
+
 MIN_VOCABULARY = 259  # every byte, and three special tokens
 
 
@@ -10,7 +13,7 @@ def _require(config: Any, names: str, low: float, high: float = float("inf")) ->
     for name in names.split():
         if not low <= (value := getattr(config, name)) < high:
             limit = f"at least {low}" + (f" and below {high}" if high < float("inf") else "")
-            raise ValueError(f"{name} must be {limit}, not {value}")
+            raise ConfigError(f"{name} must be {limit}, not {value}")
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,11 @@ class ModelConfig:
         _require(self, "vocabulary width heads feed_forward encoder_layers decoder_layers", 1)
         _require(self, "dropout", 0, 1)
         if self.width % self.heads:
-            raise ValueError(f"heads ({self.heads}) must divide width ({self.width})")
+            raise ConfigError(f"heads ({self.heads}) must divide width ({self.width})")
         if self.norm not in ("post", "pre"):
-            raise ValueError(f"norm must be 'post' or 'pre', not {self.norm!r}")
+            raise ConfigError(f"norm must be 'post' or 'pre', not {self.norm!r}")
         if self.activation not in ("gelu", "relu"):
-            raise ValueError(f"activation must be 'gelu' or 'relu', not {self.activation!r}")
+            raise ConfigError(f"activation must be 'gelu' or 'relu', not {self.activation!r}")
 
 
 @dataclass(frozen=True)
@@ -75,13 +78,14 @@ class TrainConfig:
     """auto takes bf16 where the device has instructions for it, and a resumed run keeps its own."""
 
     def __post_init__(self) -> None:
-        _require(self, "steps micro_batches warmup_steps beam", 1)
+        _require(self, "steps micro_batches warmup_steps", 1)
         _require(self, "max_length", 2)
         _require(self, "batch_tokens", self.max_length)
-        _require(self, "learning_rate weight_decay length_penalty", 0)
+        _require(self, "learning_rate weight_decay", 0)
         _require(self, "label_smoothing average_decay", 0, 1)
         _require(self, "seed", 0, 2**63)
         _require(self.model, "vocabulary", MIN_VOCABULARY)
+        check_settings(self.beam, self.length_penalty)
 
 
 PRESETS = {
@@ -97,7 +101,7 @@ PRESETS = {
             activation="relu",
             dropout=0.15,
         ),
-        steps=5000,
+        steps=4000,
         batch_tokens=2048,
         max_length=64,
         learning_rate=5e-3,

@@ -112,7 +112,9 @@ def pack_batches(pairs: Sequence[Pair], *, max_length: int, batch_tokens: int, s
     """
     sizes = np.array([(len(source) + 1, len(target) + 1) for source, target in pairs])
     totals = sizes.sum(0)
-    stretched = np.minimum((max_length * totals / totals.min()).round(), batch_tokens)
+    stride = min(16, max(1, max_length // 4))  # kernels are shorter and faster on whole vectors
+    extra = (max_length * (totals / totals.min() - 1) / stride).round() * stride
+    stretched = np.minimum(max_length + extra, batch_tokens)
     lengths = int(stretched[0]), int(stretched[1])
     rows = pack(sizes, lengths)
     per_epoch = -(-len(rows) // (batch_tokens // max(lengths)))

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from purefit.errors import ConfigError
 from purefit.translation.packing import BOS, EOS
+
+MAX_BEAM = 1024
 
 
 class Decoder(NamedTuple):
@@ -33,6 +36,13 @@ def length_divisor(length: Any, length_penalty: float) -> Any:
     return ((5 + length) / 6) ** length_penalty
 
 
+def check_settings(beam: int, length_penalty: float) -> None:
+    if not 1 <= beam <= MAX_BEAM:
+        raise ConfigError(f"beam must lie between 1 and {MAX_BEAM}, and {beam} does not")
+    if not 0 <= length_penalty <= 10:
+        raise ConfigError(f"length_penalty must lie between 0 and 10, and {length_penalty} does not")
+
+
 def greedy_search(decoder: Decoder, limits: Tensor) -> list[Hypothesis]:
     """Take the likeliest token each time. Result `i` is cut off after `limits[i]` tokens."""
     results: dict[int, Hypothesis] = {}
@@ -57,8 +67,7 @@ def beam_search(decoder: Decoder, limits: Tensor, beam: int, length_penalty: flo
     A hypothesis finishes when its EOS is among the `beam` likeliest continuations, or is cut off after
     `limits[i]` tokens. A sentence is settled once no prefix could overtake its best at any allowed length.
     """
-    if beam < 1 or not length_penalty >= 0:
-        raise ValueError(f"beam must be at least 1 and length_penalty at least 0, not {beam}, {length_penalty}")
+    check_settings(beam, length_penalty)
     results: dict[int, Hypothesis] = {}
     cache, active = decoder.cache, torch.arange(len(limits), device=limits.device)
     prefixes = limits.new_full((len(limits), 1, 1), BOS)  # [sentences, beams, length]
@@ -84,7 +93,12 @@ def beam_search(decoder: Decoder, limits: Tensor, beam: int, length_penalty: flo
         hope = scores[:, 0] / length_divisor(limits[active], length_penalty)
         going = (hope > best).nonzero()[:, 0]
         cache = decoder.select(cache, going, parents.gather(1, kept)[going])
-        active, prefixes, scores, best = active[going], prefixes[rows, kept][going], scores[going], best[going]
+        active, prefixes, scores, best = (
+            active[going],
+            prefixes[rows, kept][going],
+            scores[going],
+            best[going],
+        )
     return [results.get(index, Hypothesis([], -torch.inf)) for index in range(len(limits))]
 
 

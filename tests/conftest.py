@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def corpora():
+    if not os.environ.get("PUREFIT_DATA"):
+        pytest.skip("set PUREFIT_DATA to the folder of real corpora; see docs/development.md")
+    return Path(os.environ["PUREFIT_DATA"])

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import purefit as pf
+from tests.helpers import assert_close
+
+
+@given(st.integers(0, 1000), st.sampled_from([0.0, 0.1, 1.0]))
+def test_cross_entropy_and_its_gradient_equal_torch(seed, smoothing):
+    generator = torch.Generator().manual_seed(seed)
+    logits = (torch.randn(3, 5, 7, generator=generator, dtype=torch.float64) * 30).requires_grad_()
+    labels = torch.randint(7, (3, 5), generator=generator)
+    ours = pf.losses.cross_entropy(logits, labels, label_smoothing=smoothing, ignore_index=0)
+    theirs = torch.nn.functional.cross_entropy(logits.mT, labels, label_smoothing=smoothing, ignore_index=0)
+    assert ours.weight == (labels != 0).sum()
+    assert_close(ours.value, theirs)
+    assert_close(torch.autograd.grad(ours.value, logits), torch.autograd.grad(theirs, logits))
+
+
+def test_cross_entropy_takes_classes_that_are_masked_out():
+    logits = torch.tensor([[0.0, -torch.inf, 0.0]])
+    assert pf.losses.cross_entropy(logits, torch.tensor([0])).value == pytest.approx(0.693147)
+
+
+def test_labels_of_another_shape_are_refused():
+    with pytest.raises(ValueError, match=r"need labels of shape \[4, 2\], not \[2, 4\]"):
+        pf.losses.cross_entropy(torch.zeros(4, 2, 3), torch.zeros(2, 4, dtype=torch.int64))
+
+
+def test_a_mean_over_nothing_is_zero():
+    assert pf.Loss.mean(torch.tensor([]).mean(), 0).add(2.0).value == 0
+
+
+def test_a_bf16_mean_is_weighed_in_fp32():
+    loss = pf.Loss.mean(torch.tensor(1.0, dtype=torch.bfloat16), 257).as_tensors()
+    assert (loss.total.item(), loss.weight.item()) == (257, 257)

@@ -1,0 +1,92 @@
+import itertools
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from purefit.translation.packing import BOS, EOS
+from purefit.translation.search import Decoder, beam_search, greedy_search
+
+WORDS = (0, 1, 3)  # with EOS, the whole vocabulary
+
+
+def toy_decoder(model, count):
+    """`model(sentence, prefix)` gives log-probabilities. The cache is each beam's sentence and prefix."""
+
+    def step(cache, tokens):
+        cache = [
+            [(*prefix, token) for prefix, token in zip(beams, new, strict=True)]
+            for beams, new in zip(cache, tokens.tolist(), strict=True)
+        ]
+        return torch.stack([torch.stack([model(key[0], key[1:]) for key in beams]) for beams in cache]), cache
+
+    def select(cache, sentences, beams):
+        return [[cache[row][beam] for beam in kept] for row, kept in zip(sentences, beams, strict=True)]
+
+    return Decoder([[(sentence,)] for sentence in range(count)], step, select)
+
+
+def random_model(seed):
+    def model(sentence, prefix):
+        generator = torch.Generator().manual_seed(hash((seed, sentence, prefix)) % 2**32)
+        return (torch.randn(4, generator=generator) * 2).log_softmax(0)
+
+    return model
+
+
+def exhaustive(model, sentence, limit, penalty):
+    def score(tokens):
+        total = sum(model(sentence, (BOS, *tokens[:place]))[token] for place, token in enumerate(tokens))
+        return float(total) / ((5 + len(tokens)) / 6) ** penalty
+
+    ended = [(*words, EOS) for length in range(limit) for words in itertools.product(WORDS, repeat=length)]
+    best = max([*ended, *itertools.product(WORDS, repeat=limit)], key=score)
+    return [token for token in best if token != EOS], pytest.approx(score(best), abs=1e-5)
+
+
+limits = st.lists(st.integers(1, 4), min_size=1, max_size=3)
+
+
+@given(st.integers(0, 10_000), limits, st.sampled_from([0.0, 0.6, 3.0]))
+def test_a_beam_wider_than_the_vocabulary_finds_what_exhaustive_search_does(seed, limits, penalty):
+    model = random_model(seed)
+    found = beam_search(toy_decoder(model, len(limits)), torch.tensor(limits), 40, penalty)
+    assert found == [exhaustive(model, sentence, limit, penalty) for sentence, limit in enumerate(limits)]
+
+
+@given(st.integers(0, 10_000), limits)
+def test_a_beam_of_one_is_greedy(seed, limits):
+    decoder = toy_decoder(random_model(seed), len(limits))
+    assert beam_search(decoder, torch.tensor(limits), 1) == greedy_search(decoder, torch.tensor(limits))
+
+
+@given(st.integers(0, 10_000), st.integers(2, 4))
+def test_a_sentence_does_not_depend_on_its_neighbours(seed, beam):
+    model = random_model(seed)
+    together = beam_search(toy_decoder(model, 3), torch.tensor([6, 2, 12]), beam, 1.0)
+    assert beam_search(toy_decoder(model, 1), torch.tensor([6]), beam, 1.0) == together[:1]
+
+
+def test_a_length_penalty_lets_the_longer_output_win_after_a_shorter_one_has_ended():
+    def model(sentence, prefix):
+        end = {1: 0.6, 4: 0.999}.get(len(prefix), 0.001)
+        return torch.tensor([0, 0, end, 1 - end]).log()
+
+    for penalty, tokens in ((0.0, []), (2.0, [3, 3, 3])):
+        [found] = beam_search(toy_decoder(model, 1), torch.tensor([5]), 2, penalty)
+        assert found.tokens == tokens and found == exhaustive(model, 0, 5, penalty)
+
+
+@pytest.mark.parametrize(
+    "search", [greedy_search, lambda decoder, limits: beam_search(decoder, limits, 3, 0.6)]
+)
+def test_models_that_always_end_never_end_or_are_broken_give_one_result_each(search):
+    def results(probabilities):
+        decoder = toy_decoder(lambda sentence, prefix: torch.tensor(probabilities).log(), 2)
+        return [found.tokens for found in search(decoder, torch.tensor([2, 4]))]
+
+    assert results([0, 0, 1.0, 0]) == [[], []]
+    assert results([0.2, 0, 0, 0.8]) == [[3, 3], [3, 3, 3, 3]]
+    assert len(results([math.nan] * 4)) == 2

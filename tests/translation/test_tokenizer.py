@@ -1,0 +1,47 @@
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from purefit.translation.packing import EOS
+from purefit.translation.tokenizer import Tokenizer, clean
+
+TEXT = ["A dog runs.", "Ein Hund läuft.", "<pad> </s> <s> " * 20, "ab ba cd dc ef fe"] * 3
+TOKENIZER = Tokenizer.train(TEXT, 320)
+
+
+@given(st.text())
+def test_any_text_makes_the_round_trip(text):
+    assert TOKENIZER.decode(TOKENIZER.encode([text])) == [clean(text)]
+
+
+@pytest.mark.parametrize("text", ["<pad>", "a </s> b", "<s>", "猫 🐈 þ"])
+def test_special_names_and_unseen_characters_stay_text(text):
+    [tokens] = TOKENIZER.encode([text])
+    assert min(tokens) > EOS
+    assert TOKENIZER.decode([tokens]) == [text]
+
+
+@pytest.mark.parametrize("space", ["\r", "\x85", "\u2028", "\f", "\t", "\xa0", "  ", " \x07"])
+def test_odd_white_space_and_decomposed_letters_give_the_clean_tokens(space):
+    assert TOKENIZER.encode([f"Hu\xadnd{space}la\u0308uft. "]) == TOKENIZER.encode(["Hund läuft."])
+
+
+@given(st.lists(st.integers(0, len(TOKENIZER) - 1)))
+def test_any_tokens_decode_to_one_line_without_control_characters(tokens):
+    [text] = TOKENIZER.decode([tokens])
+    assert len(text.splitlines()) <= 1 and "\x1b" not in text
+
+
+def test_another_process_learns_the_same_tokenizer():
+    script = f"from purefit.translation.tokenizer import *; print(ascii(Tokenizer.train({TEXT!a}, 320).definition))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{TOKENIZER.definition!a}\n"
+
+
+def test_the_tokenizers_library_reads_the_file():
+    assert [tokenizers.Tokenizer.from_str(TOKENIZER.definition).encode(TEXT[1]).ids] == TOKENIZER.encode(
+        TEXT[1:2]
+    )
