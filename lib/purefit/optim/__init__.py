@@ -1,37 +1,111 @@
 """Optimizers as pairs of pure functions, and the schedules that their settings can follow."""
 
+from purefit.optim.adaptive import (
+    scale_by_adadelta,
+    scale_by_adagrad,
+    scale_by_adamax,
+    scale_by_amsgrad,
+    scale_by_nadam,
+    scale_by_radam,
+    scale_by_rms,
+)
 from purefit.optim.base import Optimizer, Schedule, apply_updates, chain, from_rule
-from purefit.optim.lookup import averaged_params, hyperparameters, with_hyperparameters
-from purefit.optim.optimizers import adam, adamw, sgd
-from purefit.optim.schedules import constant, inverse_sqrt, warmup
+from purefit.optim.directions import scale_by_lion, scale_by_muon
+from purefit.optim.groups import by_path
+from purefit.optim.lookup import averaged_params, hyperparameters, scale_learning_rates, with_hyperparameters
+from purefit.optim.optimizers import (
+    adadelta,
+    adagrad,
+    adam,
+    adamax,
+    adamw,
+    lion,
+    muon,
+    nadam,
+    radam,
+    rmsprop,
+    sgd,
+)
+from purefit.optim.plateau import reduce_on_plateau
+from purefit.optim.schedules import (
+    constant,
+    cosine,
+    exponential,
+    inverse_sqrt,
+    join,
+    linear,
+    one_cycle,
+    step_decay,
+    warm_restarts,
+    warmup,
+)
+from purefit.optim.specs import OptimizerSpec, resolve
+from purefit.optim.transfer import state_from_torch, state_to_torch
 from purefit.optim.transforms import (
     add_momentum,
     add_weight_decay,
     clip_by_global_norm,
+    clip_by_value,
     moving_average,
+    negate,
     scale_by_adam,
     scale_by_learning_rate,
+    set_to_zero,
 )
 
 __all__ = [
     "Optimizer",
+    "OptimizerSpec",
     "Schedule",
+    "adadelta",
+    "adagrad",
     "adam",
+    "adamax",
     "adamw",
     "add_momentum",
     "add_weight_decay",
     "apply_updates",
     "averaged_params",
+    "by_path",
     "chain",
     "clip_by_global_norm",
+    "clip_by_value",
     "constant",
+    "cosine",
+    "exponential",
     "from_rule",
     "hyperparameters",
     "inverse_sqrt",
+    "join",
+    "linear",
+    "lion",
     "moving_average",
+    "muon",
+    "nadam",
+    "negate",
+    "one_cycle",
+    "radam",
+    "reduce_on_plateau",
+    "resolve",
+    "rmsprop",
+    "scale_by_adadelta",
+    "scale_by_adagrad",
     "scale_by_adam",
+    "scale_by_adamax",
+    "scale_by_amsgrad",
     "scale_by_learning_rate",
+    "scale_by_lion",
+    "scale_by_muon",
+    "scale_by_nadam",
+    "scale_by_radam",
+    "scale_by_rms",
+    "scale_learning_rates",
+    "set_to_zero",
     "sgd",
+    "state_from_torch",
+    "state_to_torch",
+    "step_decay",
+    "warm_restarts",
     "warmup",
     "with_hyperparameters",
 ]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from purefit.optim.base import State
+from purefit.optim.base import State, require_range
 from purefit.tree import Tree
 
 
@@ -18,7 +18,8 @@ def _map_rules(fn: Callable[[State], State], node: Tree) -> Tree:
     return node
 
 
-def _rules(opt_state: Tree) -> list[State]:
+def rule_states(opt_state: Tree) -> list[State]:
+    """The states that `from_rule` made, in the order in which they run."""
     found: list[State] = []
 
     def collect(state: State) -> State:
@@ -40,7 +41,9 @@ def hyperparameters(opt_state: Tree) -> dict[str, Tensor]:
     Where a name comes up again, it is numbered: `learning_rate`, `learning_rate_2`.
     """
     seen: dict[str, int] = {}
-    return {_public_name(name, seen): x for state in _rules(opt_state) for name, x in state["hyper"].items()}
+    return {
+        _public_name(name, seen): x for state in rule_states(opt_state) for name, x in state["hyper"].items()
+    }
 
 
 def with_hyperparameters(opt_state: Tree, **values: float | Tensor) -> Tree:
@@ -74,7 +77,25 @@ def with_hyperparameters(opt_state: Tree, **values: float | Tensor) -> Tree:
 
 def averaged_params(opt_state: Tree) -> Tree:
     """The average that `moving_average` keeps."""
-    averages = [state["average"] for state in _rules(opt_state) if "average" in state]
+    averages = [state["average"] for state in rule_states(opt_state) if "average" in state]
     if len(averages) != 1:
         raise ValueError(f"the optimizer must have one pf.optim.moving_average, and has {len(averages)}")
     return averages[0]
+
+
+def scale_learning_rates(opt_state: Tree, factor: float | Tensor) -> Tree:
+    """A state with every learning rate multiplied by `factor`; for a schedule, its `learning_rate_scale`."""
+    require_range(0, factor=factor)
+    if "learning_rate" not in hyperparameters(opt_state):
+        raise ValueError(
+            f"the optimizer has no learning_rate to scale, only {list(hyperparameters(opt_state))}"
+        )
+
+    def change(state: State) -> State:
+        hyper = state["hyper"]
+        name = "learning_rate_scale" if "learning_rate_scale" in hyper else "learning_rate"
+        if name not in hyper:
+            return state
+        return {**state, "hyper": {**hyper, name: (hyper[name] * factor).to(hyper[name].dtype)}}
+
+    return _map_rules(change, opt_state)

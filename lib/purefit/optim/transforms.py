@@ -1,5 +1,8 @@
 """The links that optimizers are chained from. Each is named for what it does to the updates."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -49,6 +52,34 @@ def clip_by_global_norm(max_norm: Setting) -> Optimizer:
         return tree.map(lambda grad: grad * factor, grads), {}
 
     return from_rule(rule, max_norm=max_norm)
+
+
+def clip_by_value(max_value: Setting) -> Optimizer:
+    """Each element of `g` clamped to `[-max_value, max_value]`, as `torch.nn.utils.clip_grad_value_` does."""
+    require_range(0, max_value=max_value)
+
+    def rule(grads: Tree, state: State, params: Tree, max_value: Tensor) -> tuple[Tree, State]:
+        low = -max_value
+        return tree.map(lambda grad: torch.minimum(torch.maximum(grad, low), max_value), grads), {}
+
+    return from_rule(rule, max_value=max_value)
+
+
+def _stateless(fn: Callable[[Tensor], Tensor]) -> Optimizer:
+    def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
+        return tree.map(fn, grads), state
+
+    return Optimizer(lambda params: (), update)
+
+
+def negate() -> Optimizer:
+    """`-g`. First in a chain, it makes the optimizer maximize."""
+    return _stateless(torch.neg)
+
+
+def set_to_zero() -> Optimizer:
+    """No update and no state: in `by_path`, the optimizer of the leaves that should stay as they are."""
+    return _stateless(torch.zeros_like)
 
 
 def add_momentum(momentum: Setting, *, dampening: Setting = 0.0, nesterov: bool = False) -> Optimizer:

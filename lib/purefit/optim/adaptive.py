@@ -1,0 +1,176 @@
+"""Links that give each element a step size of its own, other than Adam's."""
+
+import torch
+from torch import Tensor
+
+from purefit import tree
+from purefit.optim.base import Optimizer, Setting, State, from_rule, require_range
+from purefit.optim.transforms import blend, zeros
+from purefit.tree import Tree
+
+
+def _squares(grads: Tree) -> Tree:
+    """`g²` in at least float32: in float16 the square of a small gradient is zero."""
+    return tree.map(lambda grad: grad.to(torch.promote_types(grad.dtype, torch.float32)).square(), grads)
+
+
+def _moments(params: Tree) -> State:
+    return {"mean": zeros(params), "square": zeros(params)}
+
+
+def scale_by_rms(alpha: Setting = 0.99, eps: Setting = 1e-8, *, centered: bool = False) -> Optimizer:
+    """`g / (√v + eps)`, or `g / (√(v - m²) + eps)` if centered. `m` and `v` average `g` and `g²`."""
+    require_range(0, 1, alpha=alpha)
+    require_range(0, eps=eps)
+
+    def rule(grads: Tree, state: State, params: Tree, alpha: Tensor, eps: Tensor) -> tuple[Tree, State]:
+        changed = {"square": blend(state["square"], _squares(grads), alpha)}
+        spread = changed["square"]
+        if centered:
+            changed["mean"] = blend(state["mean"], grads, alpha)
+            # Under a steady gradient, rounding takes the difference below zero.
+            spread = tree.map(lambda v, m: (v - m.square()).clamp(min=0), spread, changed["mean"])
+        return tree.map(lambda grad, v: grad / (v.sqrt() + eps), grads, spread), changed
+
+    return from_rule(rule, _moments if centered else lambda p: {"square": zeros(p)}, alpha=alpha, eps=eps)
+
+
+def scale_by_adagrad(
+    lr_decay: Setting = 0.0, initial_accumulator_value: float = 0.0, eps: Setting = 1e-10
+) -> Optimizer:
+    """`g / (√s + eps) / (1 + (n - 1) · lr_decay)` on update `n`, where `s` sums all `g²` so far."""
+    require_range(0, lr_decay=lr_decay, initial_accumulator_value=initial_accumulator_value, eps=eps)
+
+    def rule(grads: Tree, state: State, params: Tree, lr_decay: Tensor, eps: Tensor) -> tuple[Tree, State]:
+        total = tree.map(torch.add, state["total"], _squares(grads))
+        factor = 1 / (1 + (state["count"] - 1) * lr_decay)
+        return tree.map(lambda grad, s: grad / (s.sqrt() + eps) * factor, grads, total), {"total": total}
+
+    def slots(params: Tree) -> State:
+        return {"total": tree.map(lambda zero: zero + initial_accumulator_value, zeros(params))}
+
+    return from_rule(rule, slots, lr_decay=lr_decay, eps=eps)
+
+
+def scale_by_adadelta(rho: Setting = 0.9, eps: Setting = 1e-6) -> Optimizer:
+    """`d = g · √(u + eps) / √(v + eps)`, where `v` averages `g²`, and `u` the earlier `d²`."""
+    require_range(0, 1, rho=rho)
+    require_range(0, eps=eps)
+
+    def rule(grads: Tree, state: State, params: Tree, rho: Tensor, eps: Tensor) -> tuple[Tree, State]:
+        square, past = blend(state["square"], _squares(grads), rho), state["update_square"]
+        updates = tree.map(lambda grad, u, v: grad * (u + eps).sqrt() / (v + eps).sqrt(), grads, past, square)
+        return updates, {"square": square, "update_square": blend(past, _squares(updates), rho)}
+
+    def slots(params: Tree) -> State:
+        return {"square": zeros(params), "update_square": zeros(params)}
+
+    return from_rule(rule, slots, rho=rho, eps=eps)
+
+
+def scale_by_amsgrad(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting = 1e-8) -> Optimizer:
+    """`scale_by_adam` with the largest `v` so far in place of `v`, taken before the bias correction."""
+    require_range(0, 1, beta1=beta1, beta2=beta2)
+    require_range(0, eps=eps)
+
+    def rule(
+        grads: Tree, state: State, params: Tree, beta1: Tensor, beta2: Tensor, eps: Tensor
+    ) -> tuple[Tree, State]:
+        mean, square = blend(state["mean"], grads, beta1), blend(state["square"], _squares(grads), beta2)
+        peak = tree.map(torch.maximum, state["peak"], square)
+        root = (1 - beta2 ** state["count"]).sqrt()
+        factor, floor = root / (1 - beta1 ** state["count"]), eps * root
+        updates = tree.map(lambda m, v: m * factor / (v.sqrt() + floor), mean, peak)
+        return updates, {"mean": mean, "square": square, "peak": peak}
+
+    def slots(params: Tree) -> State:
+        return {**_moments(params), "peak": zeros(params)}
+
+    return from_rule(rule, slots, beta1=beta1, beta2=beta2, eps=eps)
+
+
+def scale_by_adamax(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting = 1e-8) -> Optimizer:
+    """`m / u`, where `m` is Adam's bias-corrected average and `u = max(beta2 · u, |g| + eps)`."""
+    require_range(0, 1, beta1=beta1, beta2=beta2)
+    require_range(0, eps=eps)
+
+    def rule(
+        grads: Tree, state: State, params: Tree, beta1: Tensor, beta2: Tensor, eps: Tensor
+    ) -> tuple[Tree, State]:
+        mean = blend(state["mean"], grads, beta1)
+        peak = tree.map(
+            lambda u, g: torch.maximum(beta2 * u, g.to(u.dtype).abs() + eps), state["peak"], grads
+        )
+        factor = 1 / (1 - beta1 ** state["count"])
+        return tree.map(lambda m, u: m * factor / u, mean, peak), {"mean": mean, "peak": peak}
+
+    def slots(params: Tree) -> State:
+        return {"mean": zeros(params), "peak": zeros(params)}
+
+    return from_rule(rule, slots, beta1=beta1, beta2=beta2, eps=eps)
+
+
+def scale_by_nadam(
+    beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting = 1e-8, momentum_decay: Setting = 4e-3
+) -> Optimizer:
+    """Adam with `(1 - μ(n)) · g / (1 - Π(n)) + μ(n + 1) · m / (1 - Π(n + 1))` for its corrected `m`.
+
+    On update `n`, `μ(n) = beta1 · (1 - 0.96 ** (n · momentum_decay) / 2)` and `Π(n) = μ(1) ··· μ(n)`.
+    """
+    require_range(0, 1, beta1=beta1, beta2=beta2)
+    require_range(0, eps=eps, momentum_decay=momentum_decay)
+
+    def rule(
+        grads: Tree,
+        state: State,
+        params: Tree,
+        beta1: Tensor,
+        beta2: Tensor,
+        eps: Tensor,
+        momentum_decay: Tensor,
+    ) -> tuple[Tree, State]:
+        mean, square = blend(state["mean"], grads, beta1), blend(state["square"], _squares(grads), beta2)
+        count = state["count"]
+        now, ahead = [beta1 * (1 - 0.96 ** (n * momentum_decay) / 2) for n in (count, count + 1)]
+        product = state["product"] * now
+        root = (1 - beta2**count).sqrt()
+        of_grad, of_mean = root * (1 - now) / (1 - product), root * ahead / (1 - product * ahead)
+        floor = eps * root
+        updates = tree.map(
+            lambda m, v, g: (of_mean * m + of_grad * g) / (v.sqrt() + floor), mean, square, grads
+        )
+        return updates, {"mean": mean, "square": square, "product": product}
+
+    link = from_rule(rule, _moments, beta1=beta1, beta2=beta2, eps=eps, momentum_decay=momentum_decay)
+
+    def init(params: Tree) -> State:
+        state = link.init(params)
+        return {**state, "product": torch.ones_like(state["hyper"]["beta1"])}
+
+    return Optimizer(init, link.update)
+
+
+def scale_by_radam(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting = 1e-8) -> Optimizer:
+    """Adam's corrected `m` while `L ≤ 5`, and then `m · r · √(1 - beta2ⁿ) / (√v + eps)`, on update `n`.
+
+    `L = M - 2n · beta2ⁿ / (1 - beta2ⁿ)` is the length of the average `v`, which tends to
+    `M = 2 / (1 - beta2) - 1`, and `r² = (L - 4)(L - 2) M / ((M - 4)(M - 2) L)`.
+    """
+    require_range(0, 1, beta1=beta1, beta2=beta2)
+    require_range(0, eps=eps)
+
+    def rule(
+        grads: Tree, state: State, params: Tree, beta1: Tensor, beta2: Tensor, eps: Tensor
+    ) -> tuple[Tree, State]:
+        mean, square = blend(state["mean"], grads, beta1), blend(state["square"], _squares(grads), beta2)
+        # The length is a small difference of large numbers, which float32 puts on the wrong side of 5.
+        count, wide = state["count"], beta2.to(torch.float64)
+        power, limit = wide**count, 2 / (1 - wide) - 1
+        length = limit - 2 * count * power / (1 - power)
+        trusted = length > 5
+        ratio = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
+        factor = torch.where(trusted, ratio * (1 - power), 1).sqrt().to(beta1.dtype) / (1 - beta1**count)
+        updates = tree.map(lambda m, v: m * factor / torch.where(trusted, v.sqrt() + eps, 1), mean, square)
+        return updates, {"mean": mean, "square": square}
+
+    return from_rule(rule, _moments, beta1=beta1, beta2=beta2, eps=eps)

@@ -1,0 +1,82 @@
+"""Links that keep the direction of the momentum and drop its size: its signs, or its singular vectors."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from purefit import tree
+from purefit.optim.base import Optimizer, Setting, State, from_rule, require_range
+from purefit.optim.transforms import blend, zeros
+from purefit.tree import Tree
+
+NS_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+
+
+def scale_by_lion(beta1: Setting = 0.9, beta2: Setting = 0.99) -> Optimizer:
+    """`sign(beta1 · m + (1 - beta1) · g)`, and only then `m = beta2 · m + (1 - beta2) · g`."""
+    require_range(0, 1, beta1=beta1, beta2=beta2)
+
+    def rule(grads: Tree, state: State, params: Tree, beta1: Tensor, beta2: Tensor) -> tuple[Tree, State]:
+        updates = tree.map(torch.sign, blend(state["mean"], grads, beta1))
+        return updates, {"mean": blend(state["mean"], grads, beta2)}
+
+    return from_rule(rule, lambda params: {"mean": zeros(params)}, beta1=beta1, beta2=beta2)
+
+
+def _orthogonalize(matrix: Tensor, coefficients: tuple[float, ...], steps: int, eps: Tensor) -> Tensor:
+    a, b, c = coefficients
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = (matrix.T if tall else matrix).to(torch.bfloat16)  # wide, for the smaller Gram matrix
+    x = x / torch.maximum(torch.linalg.vector_norm(x), eps.to(x.dtype))
+    for _ in range(steps):
+        gram = x @ x.T
+        # addmm rounds to bf16 once, where a product and a sum would round three times.
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.T if tall else x).to(matrix.dtype)
+
+
+def scale_by_muon(
+    momentum: Setting = 0.95,
+    *,
+    nesterov: bool = True,
+    ns_coefficients: tuple[float, float, float] = NS_COEFFICIENTS,
+    eps: Setting = 1e-7,
+    ns_steps: int = 5,
+    adjust_lr_fn: str | None = None,
+) -> Optimizer:
+    """Each matrix's moving average of `g`, with its singular values brought near 1.
+
+    From `X = m / max(‖m‖, eps)`, it repeats `X = a·X + (b·XXᵀ + c·(XXᵀ)²) X` in bf16. The result is scaled
+    by `√max(1, rows / columns)`, or with `adjust_lr_fn="match_rms_adamw"` by `0.2 · √max(rows, columns)`.
+    """
+    require_range(0, 1, momentum=momentum)
+    require_range(0, eps=eps, ns_steps=ns_steps)
+    if len(ns_coefficients) != 3:
+        raise ValueError(f"ns_coefficients must be three numbers, not {ns_coefficients!r}")
+    if adjust_lr_fn not in (None, "original", "match_rms_adamw"):
+        raise ValueError(f"adjust_lr_fn must be 'original' or 'match_rms_adamw', not {adjust_lr_fn!r}")
+
+    def gain(rows: int, columns: int) -> float:
+        if adjust_lr_fn == "match_rms_adamw":
+            return 0.2 * math.sqrt(max(rows, columns))
+        return math.sqrt(max(1, rows / columns))
+
+    def rule(grads: Tree, state: State, params: Tree, momentum: Tensor, eps: Tensor) -> tuple[Tree, State]:
+        mean = blend(state["mean"], grads, momentum)
+        ahead = blend(mean, grads, momentum) if nesterov else mean
+        updates = tree.map(
+            lambda m: _orthogonalize(m, ns_coefficients, ns_steps, eps) * gain(*m.shape), ahead
+        )
+        return updates, {"mean": mean}
+
+    def slots(params: Tree) -> State:
+        for path, leaf in tree.flatten(params).items():
+            if leaf.ndim != 2:
+                raise ValueError(
+                    f"muon takes only matrices, and {path!r} has the shape {list(leaf.shape)}; "
+                    "give such leaves another optimizer with pf.optim.by_path"
+                )
+        return {"mean": zeros(params)}
+
+    return from_rule(rule, slots, momentum=momentum, eps=eps)
