@@ -137,7 +137,6 @@ def main(
         rounds: Turns for each step.
         steps: Updates in one turn.
     """
-    pf.keep_freed_memory()  # for the peers too
     config = PRESETS[preset]
     packed, by_length = pf.tree.to_device(make_batches(config, train or multi30k.fetch()["train"]), device)
     ours = dataclasses.replace(config, precision=pf.fastest_precision(device))

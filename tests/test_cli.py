@@ -110,8 +110,6 @@ def test_inspect(run_dir, capsys):
         ("--valid {texts}/test.en {texts}/absent\x1b", "absent\\x1b: No such file"),
         ("--steps 10", "already at step 400"),
         ("--device tpu", "no device 'tpu'"),
-        ("--heads 5", "heads (5) must divide width (32)"),
-        ("--beam 0", "beam must lie between"),
     ],
 )
 def test_a_mistake_is_one_line_and_costs_nothing(run_dir, texts, capsys, flags, message):
@@ -119,6 +117,19 @@ def test_a_mistake_is_one_line_and_costs_nothing(run_dir, texts, capsys, flags, 
     assert cli.main(train_arguments(texts, run_dir, f"{TRAINED} {flags.format(texts=texts)}")) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert {path: path.read_bytes() for path in run_dir.rglob("*.json")} == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--heads 5", "must divide width"), ("--beam 0", "beam must lie"), ("--preset big", "multi30k-quick")],
+)
+def test_bad_settings_are_refused_before_any_work(texts, tmp_path, capsys, flags, message):
+    try:
+        status = cli.main(train_arguments(texts, tmp_path / "run", flags))
+    except SystemExit as refusal:
+        status = refusal.code
+    assert status and message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
 
 
 def test_folders_that_are_not_the_runs_own_are_refused(run_dir, texts, tmp_path, capsys):

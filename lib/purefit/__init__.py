@@ -4,7 +4,6 @@ from purefit import checkpoint, data, losses, nn, optim, random, tree
 from purefit.errors import EagerWarning, PurefitError
 from purefit.gradients import accumulate, gradient
 from purefit.jit import jit
-from purefit.jit.allocator import keep_freed_memory
 from purefit.loop import Progress, train
 from purefit.losses import Loss
 from purefit.precision import fastest_precision, with_precision
@@ -23,7 +22,6 @@ __all__ = [
     "gradient",
     "init_state",
     "jit",
-    "keep_freed_memory",
     "losses",
     "make_train_step",
     "nn",

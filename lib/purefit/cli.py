@@ -69,7 +69,6 @@ class Train(_OnDevice):
             _tell(f"Multi30k is in {train_files[0].parent}")
         sources, targets = corpus.read_parallel(train_files)
         valid = corpus.read_parallel(valid_files) if valid_files else None
-        pf.keep_freed_memory()
         translator = translation.train(
             self.config,
             sources,

@@ -29,7 +29,8 @@ class TrainState(NamedTuple):
 
 
 Logs: TypeAlias = dict[str, Tensor]
-TrainStep: TypeAlias = Callable[[TrainState, Any], tuple[TrainState, Logs]]
+_Stepped: TypeAlias = tuple[TrainState, Logs]  # Dynamo cannot evaluate the subscript in a nested def
+TrainStep: TypeAlias = Callable[[TrainState, Any], _Stepped]
 
 
 def init_state(params: Tree, optimizer: Optimizer, seed: int = 0, buffers: Tree = None) -> TrainState:
@@ -70,7 +71,7 @@ def make_train_step(grad_fn: GradFn, optimizer: Optimizer) -> TrainStep:
     (tensor(2.), tensor(5.))
     """
 
-    def train_step(state: TrainState, batch: Any) -> tuple[TrainState, Logs]:
+    def train_step(state: TrainState, batch: Any) -> _Stepped:
         keys = random.split(state.key)
         result = grad_fn(state.params, state.buffers, batch, keys[1])
         if isinstance(result, (Loss, Tensor)):

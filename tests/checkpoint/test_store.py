@@ -156,5 +156,5 @@ def test_a_kill_during_a_save_leaves_the_earlier_checkpoint(tmp_path):
 
 
 def test_an_object_is_refused_and_not_pickled(tmp_path):
-    with pytest.raises(CheckpointError, match="'model', a Identity"):
+    with pytest.raises(CheckpointError, match="model', a Identity"):
         checkpoint.save(tmp_path, 1, {"model": torch.nn.Identity()})

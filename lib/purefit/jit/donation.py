@@ -78,30 +78,30 @@ def _separator(state: Tree) -> Callable[[Any], Any]:
 def call_donating(overwrite: Callable[..., Any], state: Tree, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that `in_place` made, and return what the original function would have."""
     given, structure = optree.tree_flatten(state)
-    claimed: dict[int, tuple[Tensor, int]] = {}
-    working = [_claim(leaf, claimed) if isinstance(leaf, Tensor) else leaf for leaf in given]
+    writes: dict[int, int] = {}  # by the id of each tensor that may be overwritten
+    working = [_claim(leaf, writes) if isinstance(leaf, Tensor) else leaf for leaf in given]
+    tensors = [leaf for leaf in working if isinstance(leaf, Tensor)]
     try:
         rest = overwrite(structure.unflatten(working), *args, **kwargs)
     except BaseException:
-        for leaf, writes in claimed.values():  # a call that failed before it wrote has cost nothing
-            if _torch.write_count(leaf) != writes:
+        for leaf in tensors:  # a call that failed before it wrote has cost nothing
+            if _torch.write_count(leaf) != writes[id(leaf)]:
                 _retire(leaf)
         raise
     new_state = structure.unflatten([_reissue(x) if isinstance(x, Tensor) else x for x in working])
-    for leaf, _ in claimed.values():
+    for leaf in tensors:
         _retire(leaf)
     return new_state if rest is None else (new_state, *rest)
 
 
-def _claim(leaf: Tensor, claimed: dict[int, tuple[Tensor, int]]) -> Tensor:
+def _claim(leaf: Tensor, writes: dict[int, int]) -> Tensor:
     if isinstance(leaf, _Donated):
         raise DonatedError(_USED_AFTER_DONATION)
-    if hasattr(leaf, _REUSABLE) and id(leaf) not in claimed and _torch.is_sole_owner(leaf):
-        claimed[id(leaf)] = leaf, _torch.write_count(leaf)
-    else:
+    if not hasattr(leaf, _REUSABLE) or id(leaf) in writes or not _torch.is_sole_owner(leaf):
         leaf = leaf.detach().clone()
     if leaf.is_cuda:
         _torch.mark_static_address(leaf)
+    writes[id(leaf)] = _torch.write_count(leaf)
     return leaf
 
 

@@ -101,7 +101,7 @@ PRESETS = {
             activation="relu",
             dropout=0.15,
         ),
-        steps=4000,
+        steps=3000,
         batch_tokens=2048,
         max_length=64,
         learning_rate=5e-3,
