@@ -145,7 +145,7 @@ def test_folders_that_are_not_the_runs_own_are_refused(run_dir, texts, tmp_path,
 
 def test_micro_batches_make_one_update(texts, tmp_path):
     assert cli.main(train_arguments(texts, tmp_path, "--steps 1 --no-compile --micro-batches 3")) == 0
-    assert 2 * 256 < pf.checkpoint.read(tmp_path).extras["logs.weight"] <= 3 * 256
+    assert 2 * 256 < pf.checkpoint.read(tmp_path).extras["logs"]["weight"] <= 3 * 256
 
 
 def test_without_files_it_fetches_multi30k(texts, tmp_path, monkeypatch, capsys):

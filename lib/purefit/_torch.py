@@ -20,6 +20,42 @@ def inside_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+@run_while_tracing
+def inside_vmap() -> bool:
+    levels = torch._C._functorch.get_interpreter_stack() or []
+    return any(level.key() == torch._C._functorch.TransformType.Vmap for level in levels)
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Raise unless `condition` holds, without making the host wait for a GPU."""
+    torch._assert_async(condition, message)
+
+
+@run_while_tracing
+def traced_host_randomness() -> bool:
+    """Whether the code that Dynamo has traced so far drew from Python's or NumPy's global generator."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    output = InstructionTranslator.current_tx().output
+    modules = (getattr(getattr(node.target, "f", None), "__module__", "") for node in output.graph.nodes)
+    return bool(output.random_calls) or "torch._numpy.random" in modules
+
+
+def unwrap_module(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside the wrappers of `torch.compile`, `DataParallel` and `DistributedDataParallel`."""
+    if isinstance(module, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
+        return unwrap_module(module.module)
+    inner = dict(module.named_children()).get("_orig_mod")
+    return module if inner is None else unwrap_module(inner)
+
+
+def swap_in(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Put `tensor` in the place of a module's own parameter or buffer, and return that."""
+    slots: Any = module._parameters if name in module._parameters else module._buffers
+    previous, slots[name] = slots[name], tensor
+    return previous
+
+
 def set_deterministic(mode: bool, warn_only: bool) -> None:
     """`torch.use_deterministic_algorithms`, without its side effect on Inductor's configuration."""
     torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
@@ -95,7 +131,8 @@ def mark_static_address(tensor: torch.Tensor) -> None:
 def is_sole_owner(tensor: torch.Tensor) -> bool:
     """Whether no view, array or autograd graph can see the memory of `tensor`."""
     storage = tensor.untyped_storage()  # itself one of the storage's two users
-    return tensor._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) == 2
+    holders = tensor._use_count()  # type: ignore[attr-defined]
+    return holders == 1 and torch._C._storage_Use_Count(storage._cdata) == 2
 
 
 def write_count(tensor: torch.Tensor) -> int:

@@ -19,7 +19,8 @@ from tyro.conf import OmitArgPrefixes, Positional
 import purefit as pf
 from purefit import translation
 from purefit.errors import ConfigError, PurefitError
-from purefit.loop import run_folder
+from purefit.loop import history, run_folder
+from purefit.text import printable
 from purefit.translation import PRESETS, TrainConfig, corpus, multi30k
 
 _LINES_AT_ONCE = 2000
@@ -66,7 +67,8 @@ class Train(_OnDevice):
         if train_files is None:
             splits = multi30k.fetch()
             train_files, valid_files = splits["train"], valid_files or splits["val"]
-            _tell(f"Multi30k is in {train_files[0].parent}")
+            if pf.distributed.is_main():
+                _tell(f"Multi30k is in {train_files[0].parent}")
         sources, targets = corpus.read_parallel(train_files)
         valid = corpus.read_parallel(valid_files) if valid_files else None
         translator = translation.train(
@@ -79,7 +81,7 @@ class Train(_OnDevice):
             save_every=self.save_every,
             report=_tell,
         )
-        if valid:
+        if valid and pf.distributed.is_main():
             _print_scores(translator.translate(valid[0]), valid[1:], "validation ")
 
 
@@ -136,16 +138,16 @@ class Inspect:
         if not record and not steps:
             raise ConfigError(f"{self.run_dir} holds no run and no checkpoints")
         for path, value in pf.tree.flatten(record).items():
-            print(_printable(f"{path} = {value}"))
+            print(printable(f"{path} = {value}"))
         print(f"\ncheckpoints at steps: {', '.join(map(str, steps)) or 'none yet'}")
         if not steps:
             return
         newest = pf.checkpoint.read(self.run_dir)
         print(f"the newest whole one is step {newest.step}")
-        for path, value in newest.extras.items():
-            if isinstance(value, torch.Tensor) and value.ndim == 0:
-                print(_printable(f"{path} = {value.item():.6g}"))
-        tensors = {_printable(path): x for path, x in newest.leaves.items() if isinstance(x, torch.Tensor)}
+        logs = newest.extras.get("logs") if isinstance(newest.extras, dict) else None
+        for path, value in history.scalars(logs).items():
+            print(printable(f"logs.{path} = {float(value):.6g}"))
+        tensors = {printable(path): x for path, x in newest.leaves.items() if isinstance(x, torch.Tensor)}
         params = {
             path.removeprefix("params."): x for path, x in tensors.items() if path.startswith("params.")
         }
@@ -156,13 +158,8 @@ class Inspect:
 _COMMANDS = {"train": Train, "translate": Translate, "evaluate": Evaluate, "inspect": Inspect}
 
 
-def _printable(text: str) -> str:
-    """`text` with control characters escaped, so that a file's name cannot steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
 def _tell(line: str) -> None:
-    print(_printable(line), file=sys.stderr)
+    print(printable(line), file=sys.stderr)
 
 
 def _print_scores(hypotheses: Sequence[str], references: Sequence[Sequence[str]], prefix: str = "") -> None:
@@ -192,7 +189,7 @@ def _train_defaults(arguments: Sequence[str]) -> Train:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and give its exit status."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: _tell(f"purefit: warning: {message}")  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *_: _tell(f"purefit: warning: {message}")
         try:
             _parse(sys.argv[1:] if arguments is None else arguments).run()
         except BrokenPipeError:  # the reader, such as `head`, has all that it wants

@@ -39,3 +39,10 @@ class RecompileError(PurefitError, RuntimeError):
 
 class EagerWarning(UserWarning):
     """A jitted function, or a part of it, runs without being compiled."""
+
+
+def require_positive(**settings: float | None) -> None:
+    """Refuse a setting that is given and is not above zero."""
+    for name, value in settings.items():
+        if value is not None and not value > 0:
+            raise ConfigError(f"{name} must be above zero, not {value}")

@@ -6,62 +6,85 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from purefit import random, stages, tree
-from purefit.losses import Loss, LossFn
+from purefit import _torch, autograd, random, stages, tree
+from purefit.errors import PurefitError
+from purefit.losses import Kept, Loss, LossFn
 from purefit.random import Key
 from purefit.tree import Tree
 
-GradFn: TypeAlias = Callable[[Tree, Tree, Any, Key], tuple[Tree, Loss]]
+# Named, because Dynamo cannot evaluate a subscript in a nested function's annotations.
+_Result: TypeAlias = tuple[Tree, Loss]
+_TotalAndOutputs: TypeAlias = tuple[Tensor, list[Tensor]]
+_MicroBatches: TypeAlias = Sequence[Any]
+GradFn: TypeAlias = Callable[[Tree, Tree, Any, Key], _Result]
 
 
 def gradient(loss_fn: LossFn) -> GradFn:
     """The gradient function of a loss function. A parameter that the loss never uses gets zeros.
+
+    It uses `torch.func.grad`. For code which that refuses, such as activation checkpointing, packed
+    sequences or an old-style `autograd.Function`, it turns to autograd, which cannot be compiled or vmapped.
 
     >>> grad_fn = gradient(lambda params, buffers, x, key: Loss((params["w"] * x).sum(), len(x)))
     >>> grads, loss = grad_fn({"w": torch.tensor(2.0)}, {}, torch.tensor([1.0, 3.0]), random.key(0))
     >>> grads, loss.value
     ({'w': tensor(4.)}, tensor(4.))
     """
+    refused: list[bool] = []
 
-    def grad_fn(params: Tree, buffers: Tree, batch: Any, key: Key) -> tuple[Tree, Loss]:
-        return stages.call(_differentiate, loss_fn, params, buffers, batch, key)
+    def grad_fn(params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
+        if torch.compiler.is_compiling() or _torch.inside_transform():
+            return _by_transform(loss_fn, params, buffers, batch, key)
+        if not refused:
+            try:
+                return stages.call(_by_transform, loss_fn, params, buffers, batch, key)
+            except RuntimeError as error:
+                if isinstance(error, (PurefitError, torch.OutOfMemoryError)):
+                    raise
+        result = autograd.gradient(lambda leaves: checked(loss_fn(leaves, buffers, batch, key)), params)
+        if not refused:  # only now is it known that the fault was not in the loss
+            refused.append(True)
+            stages.report_eager("torch.func cannot differentiate the loss, so autograd does")
+        return result
 
     return grad_fn
 
 
-def _differentiate(loss_fn: LossFn, params: Tree, buffers: Tree, batch: Any, key: Key) -> tuple[Tree, Loss]:
+def _by_transform(loss_fn: LossFn, params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
     # torch.func takes only tensors, in containers of its own, so trees cross it as flat lists.
-    inputs, params_outline = _extract_tensors(params)
-    outlines = []
+    inputs: list[Tensor] = []
+    input_places = tree.map(lambda leaf: _place(inputs, leaf), params)
+    output_places = []
 
-    def total(inputs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        loss = _checked(loss_fn(_insert_tensors(inputs, params_outline), buffers, batch, key))
-        outputs, outline = _extract_tensors(tuple(loss))
-        outlines.append(outline)
+    def total(inputs: list[Tensor]) -> _TotalAndOutputs:
+        loss = checked(loss_fn(tree.map(lambda place: inputs[place], input_places), buffers, batch, key))
+        outputs: list[Tensor] = []
+        output_places.append(tree.map(lambda x: _place(outputs, x), (loss.total, loss.weight, loss.metrics)))
+        if loss.buffers is not None:  # those that did not change keep their identity, and are never copied
+            places = tree.map(
+                lambda old, new: -1 if new is old else _place(outputs, new), buffers, loss.buffers
+            )
+            output_places.append(places)
         return loss.total, outputs
 
     grads, outputs = torch.func.grad(total, has_aux=True)(inputs)
-    return _insert_tensors(grads, params_outline), Loss(*_insert_tensors(outputs, outlines[0]))
+    grads = [grad.to_dense() if grad.is_sparse else grad for grad in grads]
+    value, weight, metrics = tree.map(lambda place: outputs[place], output_places[0])
+    changed = None
+    if len(output_places) > 1:
+        changed = tree.map(lambda old, place: old if place < 0 else outputs[place], buffers, output_places[1])
+    return tree.map(lambda place: grads[place], input_places), Loss(value, weight, changed, metrics)
 
 
-def _extract_tensors(source: Tree) -> tuple[list[Tensor], Tree]:
-    """The leaves, and the tree with each one's position in its place."""
-    found: list[Tensor] = []
-
-    def position(leaf: Any) -> int:
-        if not isinstance(leaf, Tensor):
-            raise TypeError(f"parameters and returned buffers must be tensors, not {type(leaf).__name__}")
-        found.append(leaf)
-        return len(found) - 1
-
-    return found, tree.map(position, source)
+def _place(tensors: list[Tensor], leaf: Any) -> int:
+    if not isinstance(leaf, Tensor):
+        raise TypeError(f"parameters and returned buffers must be tensors, not {type(leaf).__name__}")
+    tensors.append(leaf)
+    return len(tensors) - 1
 
 
-def _insert_tensors(tensors: Sequence[Tensor], outline: Tree) -> Tree:
-    return tree.map(lambda position: tensors[position], outline)
-
-
-def _checked(loss: Any) -> Loss:
+def checked(loss: Any) -> Loss:
+    """What a loss function returned, as tensors, if it keeps to the protocol."""
     if not isinstance(loss, Loss):
         raise TypeError(
             f"a loss function must return pf.Loss, not {type(loss).__name__}: "
@@ -81,21 +104,19 @@ def accumulate(grad_fn: GradFn) -> GradFn:
     nothing. Under `pf.jit` the loop stays in Python around one compiled micro-step.
     """
 
-    def accumulated(params: Tree, buffers: Tree, batch: Sequence[Any], key: Key) -> tuple[Tree, Loss]:
+    def accumulated(params: Tree, buffers: Tree, batch: _MicroBatches, key: Key) -> _Result:
         stages.keep_loop_on_host()
         if not isinstance(batch, list):  # a tuple is far more likely to be one batch's (x, y)
             raise TypeError(f"an accumulating step takes a list of micro-batches, not {type(batch).__name__}")
         if not batch:
             raise ValueError("an accumulating step needs at least one micro-batch")
-        grads, sums, changed = tree.map(torch.zeros_like, params), None, None
+        grads, summed = tree.map(torch.zeros_like, params), None
         for micro_batch, micro_key in zip(batch, random.split(key, len(batch)), strict=True):
             grads, loss = stages.call(_micro_step, grad_fn, grads, params, buffers, micro_batch, micro_key)
-            if loss.buffers is not None:
-                buffers = changed = loss.buffers
-            new = (loss.total, loss.weight, loss.metrics)
-            sums = new if sums is None else tree.map(torch.add, sums, new)
-        assert sums is not None
-        return grads, Loss(sums[0], sums[1], changed, sums[2])
+            buffers = buffers if loss.buffers is None else loss.buffers
+            summed = loss if summed is None else summed.plus(loss)
+        assert summed is not None
+        return grads, summed
 
     return accumulated
 
@@ -107,6 +128,10 @@ def _micro_step(
     loss = loss.as_tensors()
     counts = torch.as_tensor(loss.weight) != 0
     summed = tree.map(lambda old, new: old + torch.where(counts, new, 0), summed, grads)
-    total, metrics = tree.map(lambda value: torch.where(counts, value, 0), (loss.total, loss.metrics))
+    total = torch.where(counts, loss.total, 0)
+    metrics = {
+        name: sums if isinstance(sums, Kept) else tree.map(lambda x: torch.where(counts, x, 0), sums)
+        for name, sums in (loss.metrics or {}).items()
+    }
     changed = None if loss.buffers is None else tree.where(counts, loss.buffers, buffers)
     return summed, Loss(total, loss.weight, changed, metrics)

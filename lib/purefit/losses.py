@@ -6,8 +6,29 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from purefit import _torch, tree
 from purefit.random import Key
 from purefit.tree import Tree
+
+
+class Sums(NamedTuple):
+    """A metric's sums, which add up across batches and ranks. Each metric has a subclass."""
+
+    parts: dict[str, Tensor]
+
+    def values(self, name: str) -> dict[str, Tensor]:
+        """The metric's values by name."""
+        raise NotImplementedError
+
+
+class Kept(NamedTuple):
+    """The `(prediction, target)` pairs of a metric that has no sums. Each such metric has a subclass."""
+
+    pairs: tuple[tuple[Any, Any], ...]
+
+    def collector(self) -> Any:
+        """A new `pf.metrics.Collector`, which takes the pairs on the host."""
+        raise NotImplementedError
 
 
 class Loss(NamedTuple):
@@ -17,7 +38,7 @@ class Loss(NamedTuple):
         total: The loss, summed over examples or tokens.
         weight: How many there were.
         buffers: The new buffers, or `None` if they did not change.
-        metrics: More sums by name. The step logs each divided by the weight.
+        metrics: More sums by name. The step logs a tensor divided by the weight, and `Sums` by their rule.
     """
 
     total: Tensor
@@ -55,8 +76,35 @@ class Loss(NamedTuple):
     def as_tensors(self) -> "Loss":
         """This loss with sums that are tensors of at least float32: bf16 cannot count past 256."""
         total = _widen(self.total)
-        metrics = {name: _like(total, value) for name, value in (self.metrics or {}).items()}
+        metrics = {
+            name: value if isinstance(value, (Sums, Kept)) else _like(total, value)
+            for name, value in (self.metrics or {}).items()
+        }
         return Loss(total, _like(total, self.weight), self.buffers, metrics)
+
+    def plus(self, later: "Loss") -> "Loss":
+        """The loss of two parts of a batch together, with the later part's buffers."""
+        ours, theirs = self.metrics or {}, later.metrics or {}
+        if ours.keys() != theirs.keys():
+            raise ValueError(f"parts of one batch have different metrics: {list(ours)} and {list(theirs)}")
+        metrics = {
+            name: type(value)(value.pairs + theirs[name].pairs)
+            if isinstance(value, Kept)
+            else tree.map(torch.add, value, theirs[name])
+            for name, value in ours.items()
+        }
+        buffers = self.buffers if later.buffers is None else later.buffers
+        return Loss(self.total + later.total, self.weight + later.weight, buffers, metrics)
+
+    def metric_values(self) -> dict[str, Tensor]:
+        """The metrics that follow from sums, by name."""
+        values: dict[str, Tensor] = {}
+        for name, sums in (self.metrics or {}).items():
+            if isinstance(sums, Sums):
+                values.update(sums.values(name))
+            elif not isinstance(sums, Kept):
+                values[name] = self.per_weight(sums)
+        return values
 
 
 LossFn: TypeAlias = Callable[[Tree, Tree, Any, Key], Loss]
@@ -70,6 +118,15 @@ def _like(reference: Tensor, value: Tensor | float) -> Tensor:
     if isinstance(value, Tensor):
         return value.to(reference.device, reference.dtype)
     return torch.full((), value, dtype=reference.dtype, device=reference.device)
+
+
+def checked_labels(labels: Tensor, classes: int, ignore_index: int) -> Tensor:
+    """`labels`, with a check in compiled code, where a label out of range would abort the process."""
+    if not torch.compiler.is_compiling() or _torch.inside_vmap():
+        return labels
+    known = ((labels >= 0) & (labels < classes)) | (labels == ignore_index)
+    _torch.assert_on_device(known.all(), f"a label is out of bounds for {classes} classes")
+    return torch.where(known, labels, 0)
 
 
 def cross_entropy(
@@ -89,6 +146,7 @@ def cross_entropy(
             f"not {list(labels.shape)}"
         )
     logits, labels = _widen(logits).reshape(-1, logits.shape[-1]), labels.reshape(-1).long()
+    labels = checked_labels(labels, logits.shape[-1], ignore_index)
     # Through logsumexp, compiled code never stores the log-probabilities, which are the largest tensor.
     missed = torch.nn.functional.nll_loss(logits, labels, ignore_index=ignore_index, reduction="none")
     each = logits.logsumexp(-1) + (1 - label_smoothing) * missed

@@ -1,5 +1,6 @@
 """Computing in bf16 while parameters, gradients and the optimizer stay in fp32."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -21,6 +22,7 @@ def with_precision(fn: Callable[..., Result], precision: Precision) -> Callable[
     if precision != "bf16":
         raise ValueError(f"precision must be 'fp32' or 'bf16', not {precision!r}")
 
+    @functools.wraps(fn, updated=())
     def in_bf16(*args: Any, **kwargs: Any) -> Result:
         with torch.autocast(_device_type(args), torch.bfloat16, cache_enabled=False):
             return fn(*args, **kwargs)

@@ -19,7 +19,9 @@ Result = TypeVar("Result")
 class Runner(Protocol):
     met_loop: bool
 
-    def run(self, fn: Callable[..., Result], *args: Any) -> Result: ...
+    def run(self, fn: Callable[..., Result], /, *args: Any) -> Result: ...
+
+    def report_eager(self, reason: str) -> None: ...
 
 
 runner: ContextVar[Runner | None] = ContextVar("runner", default=None)
@@ -31,6 +33,12 @@ def call(stage: Callable[..., Result], *args: Any) -> Result:
         return stage(*args)
     active = runner.get()
     return stage(*args) if active is None else active.run(stage, *args)
+
+
+def report_eager(reason: str) -> None:
+    """Have `jit` tell the user, once, why a part of the function is not compiled."""
+    if (active := runner.get()) is not None:
+        active.report_eager(reason)
 
 
 def keep_loop_on_host() -> None:

@@ -28,7 +28,7 @@ class TrainState(NamedTuple):
         return self._replace(**changes)
 
 
-Logs: TypeAlias = dict[str, Tensor]
+Logs: TypeAlias = dict[str, Any]
 _Stepped: TypeAlias = tuple[TrainState, Logs]  # Dynamo cannot evaluate the subscript in a nested def
 TrainStep: TypeAlias = Callable[[TrainState, Any], _Stepped]
 
@@ -56,11 +56,12 @@ def init_state(params: Tree, optimizer: Optimizer, seed: int = 0, buffers: Tree 
     return TrainState(step, params, tree.copy(buffers), optimizer.init(params), random.key(seed, device))
 
 
-def make_train_step(grad_fn: GradFn, optimizer: Optimizer) -> TrainStep:
+def make_train_step(grad_fn: GradFn, optimizer: Optimizer, *, log_sums: bool = False) -> TrainStep:
     """A pure `(state, batch) -> (state, logs)`, which divides by the weight and runs the optimizer once.
 
     On a gradient that is not finite, or a weight of zero, only `step` and `key` advance. The logs hold
     `loss`, `weight`, `grad_norm` (before clipping), `learning_rate`, `nonfinite` and the loss's metrics.
+    With `log_sums`, `logs["sums"]` is the `Loss` itself, from which a `Tally` computes an epoch's metrics.
 
     >>> from purefit import gradient
     >>> grad_fn = gradient(lambda params, buffers, x, key: Loss(((params - x) ** 2).sum(), len(x)))
@@ -76,9 +77,20 @@ def make_train_step(grad_fn: GradFn, optimizer: Optimizer) -> TrainStep:
         result = grad_fn(state.params, state.buffers, batch, keys[1])
         if isinstance(result, (Loss, Tensor)):
             raise TypeError("make_train_step takes a gradient function: pass pf.gradient(loss_fn)")
-        return stages.call(_update, optimizer, state, *result, keys[0])
+        grads, loss = result
+        state, logs = stages.call(_update, optimizer, state, grads, loss, keys[0])
+        return state, {
+            **logs,
+            "sums": Loss(loss.total, loss.weight, None, loss.metrics),
+        } if log_sums else logs
 
     return train_step
+
+
+def step_gradients(grad_fn: GradFn, state: TrainState, batch: Any) -> Tree:
+    """The gradient of the mean loss that a step from `state` on `batch` gives its optimizer."""
+    grads, loss = grad_fn(state.params, state.buffers, batch, random.split(state.key)[1])
+    return tree.map(loss.as_tensors().per_weight, grads)
 
 
 def _update(
@@ -105,8 +117,8 @@ def _update(
     settings = optim.hyperparameters(opt_state)
     if "learning_rate" in settings:
         logs["learning_rate"] = settings["learning_rate"].clone()
-    for name, total in (loss.metrics or {}).items():
+    for name, value in loss.metric_values().items():
         if name in logs:
             raise ValueError(f"a metric cannot be called {name!r}: the step logs that itself")
-        logs[name] = loss.per_weight(total)
+        logs[name] = value
     return new_state, logs

@@ -139,6 +139,11 @@ def cast(tree: Tree, dtype: torch.dtype) -> Tree:
     return map(lambda x: x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x, tree)
 
 
+def device(tree: Tree) -> torch.device:
+    """That of the first tensor, or the CPU."""
+    return next((leaf.device for leaf in leaves(tree) if isinstance(leaf, Tensor)), torch.device("cpu"))
+
+
 def to_device(tree: Tree, device: torch.device | str) -> Tree:
     """Move the tensors to `device`."""
     return map(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
@@ -172,16 +177,20 @@ def stack(trees: Sequence[Tree]) -> Tree:
     return map(lambda *found: torch.stack(found), *trees)
 
 
-def average(trees: Sequence[Tree]) -> Tree:
-    """The mean of equal trees. Integer leaves, such as counters, come from the last."""
-    if not trees:
+def average(trees: Iterable[Tree]) -> Tree:
+    """The mean of equal trees, taken one at a time. Leaves that are not floating-point come from the last."""
+
+    def averages(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and leaf.is_floating_point()
+
+    number, total, last = 0, None, None
+    for last in trees:
+        wide = cast(last, torch.float64)
+        total = map(lambda so_far, x: so_far + x if averages(x) else x, total, wide) if number else wide
+        number += 1
+    if not number:
         raise ValueError("average needs at least one tree")
-
-    def mean(*found: Tensor) -> Tensor:
-        averages = found[0].is_floating_point() or found[0].is_complex()
-        return torch.stack(found).mean(0) if averages else found[-1]
-
-    return map(mean, *trees)
+    return map(lambda summed, x: (summed / number).to(x.dtype) if averages(x) else x, total, last)
 
 
 def table(tree: Tree, depth: int | None = None) -> Table:

@@ -147,7 +147,8 @@ def test_a_kill_during_a_save_leaves_the_earlier_checkpoint(tmp_path):
     checkpoint.save(tmp_path, 1, filled(1))
     script = (
         "import os, sys, torch; from purefit import checkpoint;"
-        "os.fsync = lambda descriptor: os.kill(os.getpid(), 9); checkpoint.save(sys.argv[1], 2, torch.ones(3))"
+        "os.fsync = lambda descriptor: os.kill(os.getpid(), 9);"
+        "checkpoint.save(sys.argv[1], 2, torch.ones(3))"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == -signal.SIGKILL
     assert checkpoint.steps(tmp_path) == [1]
@@ -156,5 +157,5 @@ def test_a_kill_during_a_save_leaves_the_earlier_checkpoint(tmp_path):
 
 
 def test_an_object_is_refused_and_not_pickled(tmp_path):
-    with pytest.raises(CheckpointError, match="model', a Identity"):
+    with pytest.raises(CheckpointError, match="'model', a Identity"):
         checkpoint.save(tmp_path, 1, {"model": torch.nn.Identity()})

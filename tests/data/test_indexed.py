@@ -11,13 +11,12 @@ from purefit.errors import DataError
 from tests.helpers import assert_identical
 
 
-@given(st.integers(1, 40), st.integers(1, 12), st.integers(0, 5), st.integers(1, 4))
-def test_each_epoch_has_every_example_once_with_its_parts_together(size, batch_size, epoch, group):
+@given(st.integers(1, 40), st.integers(1, 12), st.integers(0, 5))
+def test_each_epoch_has_every_example_once_with_its_parts_together(size, batch_size, epoch):
     batches = pf.data.batches({"x": np.arange(size), "y": [-torch.arange(size)]}, batch_size)
     found = list(batches.epoch(epoch))
     assert sorted(torch.cat([batch["x"] for batch in found]).tolist()) == list(range(size))
     assert all(batch["x"].equal(-batch["y"][0]) for batch in found)
-    assert_identical([batch for window in batches.grouped(group).epoch(epoch) for batch in window], found)
 
 
 def test_batch_n_depends_on_seed_and_n_alone():
@@ -38,9 +37,9 @@ def test_drop_last_gives_one_shape():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ((torch.zeros(3), torch.zeros(4)), "'0': 3, '1': 4"),
+        ((torch.zeros(3), torch.zeros(4)), r"\[3, 4\]"),
         (torch.zeros(0, 2), "empty"),
-        ({"x": torch.zeros(2), "name": "a"}, "'name'"),
+        ({"x": torch.zeros(2), "name": "a"}, "the str 'a'"),
     ],
 )
 def test_bad_data_is_named(data, message):

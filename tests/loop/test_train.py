@@ -114,7 +114,7 @@ def test_a_run_of_nan_gradients_stops_training_and_reaches_no_checkpoint(tmp_pat
     assert all(leaf.isfinite().all() for leaf in pf.tree.leaves(pf.checkpoint.restore(tmp_path, STATE)))
 
 
-@pytest.mark.parametrize(("count", "message"), [(0, "no batches"), (3, "ran out after 3 of 5")])
+@pytest.mark.parametrize(("count", "message"), [(0, "no batches"), (3, "no batches for epoch 2")])
 def test_a_spent_generator_is_an_error(count, message):
     with pytest.raises(DataError, match=message):
         finish(STATE, (examples(4) for _ in range(count)), 5)

@@ -37,7 +37,8 @@ def test_any_tokens_decode_to_one_line_without_control_characters(tokens):
 
 
 def test_another_process_learns_the_same_tokenizer():
-    script = f"from purefit.translation.tokenizer import *; print(ascii(Tokenizer.train({TEXT!a}, 320).definition))"
+    script = "from purefit.translation.tokenizer import Tokenizer;"
+    script += f"print(ascii(Tokenizer.train({TEXT!a}, 320).definition))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{TOKENIZER.definition!a}\n"
 
 

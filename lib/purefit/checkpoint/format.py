@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +12,39 @@ import torch
 from torch import Tensor
 
 from purefit import files
+from purefit.checkpoint import plain
 from purefit.errors import CheckpointError, DamagedCheckpointError
 
 VERSION = 1
 MANIFEST, TENSORS, SUMS = "manifest.json", "tensors.safetensors", "SHA256SUMS"
+_TREE, _EXTRAS = "tree/", "extras/"
 
 
-def write(folder: Path, step: int, leaves: dict[str, Any]) -> None:
-    """Fill the empty `folder` with `leaves` by name, and wait for the disk."""
+def write(folder: Path, step: int, leaves: dict[str, Any], extras: Any) -> None:
+    """Fill the empty `folder` with `leaves` by path and with plain `extras`, and wait for the disk."""
     tensors, values = {}, {}
-    for name, leaf in leaves.items():
+    for path, leaf in leaves.items():
         if isinstance(leaf, (np.ndarray, np.generic)):
-            tensors[name] = torch.from_numpy(np.array(leaf, order="C"))
+            tensors[_TREE + path] = torch.from_numpy(np.array(leaf, order="C"))
         elif isinstance(leaf, Tensor):
-            tensors[name] = leaf.detach().cpu().contiguous()
+            tensors[_TREE + path] = leaf
         elif isinstance(leaf, (bool, int, float, str)):
-            values[name] = leaf
+            values[path] = plain.encode(leaf, [])
         else:
             raise CheckpointError(
-                f"cannot save {name!r}, a {type(leaf).__name__}: leaves are tensors, arrays, numbers or strings"
+                f"cannot save {path!r}, a {type(leaf).__name__}: a leaf is a tensor, array, number or string"
             )
+    extra_tensors: list[Tensor] = []
+    manifest = {
+        "format": VERSION,
+        "step": step,
+        "values": values,
+        "extras": plain.encode(extras, extra_tensors),
+    }
+    tensors |= {f"{_EXTRAS}{place}": tensor for place, tensor in enumerate(extra_tensors)}
     safetensors.torch.save_file(_unshared(tensors), folder / TENSORS)
-    manifest = {"format": VERSION, "step": step, "values": values}
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1, sort_keys=True), encoding="utf-8")
+    (folder / MANIFEST).write_text(json.dumps(manifest, sort_keys=True), encoding="utf-8")
+    shutil.copymode(folder / MANIFEST, folder / TENSORS)  # safetensors lets only the owner read
     (folder / SUMS).write_bytes(_sums(folder))
     for name in (TENSORS, MANIFEST, SUMS):
         files.sync(folder / name)
@@ -44,6 +55,7 @@ def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """safetensors refuses tensors that share memory."""
     seen, result = set(), {}
     for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
         address = tensor.untyped_storage().data_ptr()
         result[name] = tensor.clone() if address in seen else tensor
         seen.add(address)
@@ -60,6 +72,11 @@ def _sums(folder: Path) -> bytes:
 
 def verify(folder: Path) -> None:
     """Raise `DamagedCheckpointError` unless the files are those that `write` wrote."""
+    for path in (folder, folder / MANIFEST, folder / TENSORS, folder / SUMS):
+        if path.is_symlink():
+            raise CheckpointError(
+                f"{path} is a link, and loading reads nothing outside the folder; copy it in"
+            )
     try:
         whole = (folder / SUMS).read_bytes() == _sums(folder)
     except FileNotFoundError as error:
@@ -68,8 +85,8 @@ def verify(folder: Path) -> None:
         raise DamagedCheckpointError(f"checkpoint {folder} does not match its checksums")
 
 
-def read(folder: Path, step: int) -> dict[str, Any]:
-    """The leaves of a verified folder by name, with tensors on the CPU."""
+def read(folder: Path, step: int) -> tuple[dict[str, Any], Any]:
+    """The leaves by path and the extras of a verified folder, with tensors on the CPU."""
     manifest = json.loads((folder / MANIFEST).read_bytes())
     if manifest["format"] > VERSION:
         raise CheckpointError(
@@ -78,4 +95,8 @@ def read(folder: Path, step: int) -> dict[str, Any]:
         )
     if manifest["step"] != step:
         raise CheckpointError(f"checkpoint {folder} was saved at step {manifest['step']}; was it renamed?")
-    return {**safetensors.torch.load_file(folder / TENSORS), **manifest["values"]}
+    tensors = safetensors.torch.load_file(folder / TENSORS)
+    leaves = {name.removeprefix(_TREE): x for name, x in tensors.items() if name.startswith(_TREE)}
+    extra_tensors = [tensors[f"{_EXTRAS}{place}"] for place in range(len(tensors) - len(leaves))]
+    leaves |= {path: plain.decode(value, []) for path, value in manifest["values"].items()}
+    return leaves, plain.decode(manifest["extras"], extra_tensors)

@@ -1,6 +1,6 @@
 """Filling a tree from stored leaves, by path."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,10 @@ from purefit.errors import CheckpointError
 from purefit.tree import Tree
 
 
-def fill(like: Tree, stored: dict[str, Any], *, partial: bool, source: str) -> Tree:
+def fill(like: Tree, stored: dict[str, Any], *, partial: bool = False, source: str) -> Tree:
     """`like` with the stored value at each path. With `partial`, further stored leaves are passed over."""
     wanted = tree.flatten(like).keys()
-    problems = []
-    if missing := wanted - stored.keys():
-        problems.append(f"it lacks {_some(missing)}")
-    if not partial and (unexpected := stored.keys() - wanted):
-        problems.append(f"it also has {_some(unexpected)}")
-    if problems:
-        raise CheckpointError(f"{source} does not fit the tree: {', and '.join(problems)}")
+    require_fit(source, wanted - stored.keys(), () if partial else stored.keys() - wanted)
 
     def convert(path: str, model: Any) -> Any:
         value = stored[path]
@@ -37,12 +31,19 @@ def fill(like: Tree, stored: dict[str, Any], *, partial: bool, source: str) -> T
     return tree.map_with_path(convert, like)
 
 
+def require_fit(source: str, missing: Collection[str], unexpected: Collection[str]) -> None:
+    problems = [f"it lacks {_some(missing)}"] if missing else []
+    problems += [f"it also has {_some(unexpected)}"] if unexpected else []
+    if problems:
+        raise CheckpointError(f"{source} does not fit the tree: {', and '.join(problems)}")
+
+
 def _form(leaf: Any) -> str:
     if isinstance(leaf, (Tensor, np.ndarray, np.generic)):
         return f"{str(leaf.dtype).removeprefix('torch.')} of shape {list(leaf.shape)}"
     return "a number" if isinstance(leaf, (int, float)) else f"a {type(leaf).__name__}"
 
 
-def _some(paths: Iterable[str]) -> str:
+def _some(paths: Collection[str]) -> str:
     names = sorted(paths)
     return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

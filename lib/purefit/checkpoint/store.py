@@ -3,6 +3,7 @@
 import re
 import shutil
 import warnings
+from collections.abc import Container, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
@@ -13,11 +14,11 @@ from purefit import files
 from purefit.checkpoint import format, matching
 from purefit.errors import CheckpointError, DamagedCheckpointError
 from purefit.tree import Tree, flatten
+from purefit.tree import average as average_trees
 
 Directory: TypeAlias = str | PathLike[str]
 
 _PARTIAL = ".partial-"
-_TREE, _EXTRAS = "tree/", "extras/"
 
 
 class Checkpoint(NamedTuple):
@@ -26,7 +27,7 @@ class Checkpoint(NamedTuple):
     step: int
     folder: Path
     leaves: dict[str, Any]
-    extras: dict[str, Any]
+    extras: Any
 
     def fill(self, like: Tree, *, partial: bool = False) -> Tree:
         """The leaves as a tree: see `restore`."""
@@ -45,24 +46,22 @@ def steps(directory: Directory) -> list[int]:
     return sorted(int(match[1]) for match in found if match)
 
 
-def save(directory: Directory, step: SupportsIndex, tree: Tree, *, extras: Tree = None) -> Path:
+def save(directory: Directory, step: SupportsIndex, tree: Tree, *, extras: Any = None) -> Path:
     """Write `tree` as the checkpoint of `step`, whole or not at all, and return its folder.
 
-    A whole checkpoint is never replaced: saving other values under its step is an error. `extras` is a
-    second tree, which `read` gives back and `restore` ignores.
+    A whole checkpoint is never replaced: saving other values under its step is an error. `extras` is
+    plain data, which `read` gives back and `restore` ignores.
     """
     step = step.__index__()
     if step < 0:
         raise ValueError(f"a checkpoint's step cannot be negative, and {step} is")
-    leaves = {_TREE + path: leaf for path, leaf in flatten(tree).items()}
-    leaves |= {_EXTRAS + path: leaf for path, leaf in flatten(extras).items()}
     folder = _folder(directory, step)
     partial = folder.with_name(_PARTIAL + folder.name)
     try:
         for leftover in folder.parent.glob(f"{_PARTIAL}step-*"):  # from a process that was killed
             shutil.rmtree(leftover)
         partial.mkdir(parents=True)
-        format.write(partial, step, leaves)
+        format.write(partial, step, flatten(tree), extras)
         _publish(partial, folder)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"cannot save checkpoint {folder}: {error}") from error
@@ -96,12 +95,15 @@ def _remove(folder: Path) -> None:
     shutil.rmtree(folder.rename(folder.with_name(f"{_PARTIAL}{folder.name}-old")))
 
 
-def prune(directory: Directory, keep: int, newest: int) -> None:
-    """Keep `keep` checkpoints up to step `newest`, and remove older ones that hold no files of the user's."""
+def prune(directory: Directory, keep: int, newest: int, spare: Container[int | None] = ()) -> None:
+    """Remove all but `keep` of the checkpoints up to step `newest`.
+
+    Those of the steps in `spare` stay too, and so does one that holds a file of the user's.
+    """
     if keep < 1:
         raise ValueError(f"keep must be at least 1, not {keep}")
     for step in [step for step in steps(directory) if step <= newest][:-keep]:
-        if _is_only_ours(folder := _folder(directory, step)):
+        if step not in spare and _is_only_ours(folder := _folder(directory, step)):
             _remove(folder)
 
 
@@ -125,12 +127,7 @@ def read(directory: Directory, step: SupportsIndex | None = None) -> Checkpoint:
 def _read(directory: Directory, step: int) -> Checkpoint:
     folder = _folder(directory, step)
     format.verify(folder)
-    stored = format.read(folder, step)
-    leaves, extras = (
-        {name.removeprefix(prefix): leaf for name, leaf in stored.items() if name.startswith(prefix)}
-        for prefix in (_TREE, _EXTRAS)
-    )
-    return Checkpoint(step, folder, leaves, extras)
+    return Checkpoint(step, folder, *format.read(folder, step))
 
 
 def restore(
@@ -142,3 +139,8 @@ def restore(
     and dtype. With `partial`, `like` may leave some out, as `{"params": params}` does of a `TrainState`.
     """
     return read(directory, step).fill(like, partial=partial)
+
+
+def average(directory: Directory, like: Tree, steps: Sequence[int], *, partial: bool = False) -> Tree:
+    """The mean of the checkpoints of `steps`, read one at a time. Integer leaves come from the last."""
+    return average_trees(restore(directory, like, step, partial=partial) for step in steps)

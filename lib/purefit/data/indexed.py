@@ -1,17 +1,19 @@
 """Batches that can be reached by number, so that a resumed run seeks and does not replay."""
 
+import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from purefit import random, tree
+from purefit import nested, random
 from purefit.errors import DataError
 from purefit.tree import Tree
 
@@ -24,11 +26,15 @@ class Batches:
         load: `(epoch, index in the epoch) -> batch`, a pure function.
         per_epoch: The number of batches in an epoch.
         describe: Gives what decides the batches, as JSON values. A run folder refuses other data by it.
+        indices: `(epoch, index in the epoch) -> which examples those are`, where that is known.
+        shuffles: Whether the order changes from epoch to epoch, where that is known.
     """
 
     load: Callable[[int, int], Any]
     per_epoch: int
     describe: Callable[[], dict[str, Any]] = dict
+    indices: Callable[[int, int], Tensor] | None = None
+    shuffles: bool | None = None
 
     def __getitem__(self, number: int) -> Any:
         if number < 0:
@@ -44,17 +50,7 @@ class Batches:
 
     def map(self, fn: Callable[[Any], Any]) -> "Batches":
         """These batches, each passed through the pure function `fn`."""
-        return Batches(lambda epoch, index: fn(self.load(epoch, index)), self.per_epoch, self.describe)
-
-    def grouped(self, count: int) -> "Batches":
-        """Lists of `count` batches, for an accumulating step. An epoch's last list may be shorter."""
-        if count < 1:
-            raise ValueError(f"a group needs at least one batch, not {count}")
-
-        def load(epoch: int, index: int) -> list[Any]:
-            return [self.load(epoch, i) for i in range(self.per_epoch)[index * count : (index + 1) * count]]
-
-        return Batches(load, -(-self.per_epoch // count), lambda: {**self.describe(), "grouped": count})
+        return dataclasses.replace(self, load=lambda epoch, index: fn(self.load(epoch, index)))
 
 
 def epoch_orders(size: int, seed: int) -> Callable[[int], Tensor]:
@@ -63,13 +59,17 @@ def epoch_orders(size: int, seed: int) -> Callable[[int], Tensor]:
     return functools.lru_cache(1)(lambda epoch: random.permutation(random.fold_in(key, epoch), size))
 
 
-def fingerprint(arrays: Iterable[Tensor | np.ndarray]) -> str:
-    """A short hash of the arrays' shapes, dtypes and values."""
+def fingerprint(batch: Any) -> str:
+    """A short hash of the tensors, arrays, numbers and text in a nested batch."""
     digest = hashlib.sha256()
-    for array in arrays:
-        tensor = torch.as_tensor(array).detach()
-        digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
-        digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    for part in nested.parts(nested.map_tensors(lambda tensor: tensor, batch)):
+        part = part.data if isinstance(part, PackedSequence) else part
+        if isinstance(part, Tensor):
+            digest.update(f"{part.dtype}{list(part.shape)}".encode())
+            flat = part.detach().to_dense().reshape(-1).cpu().contiguous()
+            digest.update(flat.view(torch.uint8).numpy().data if len(flat) else b"")
+        elif isinstance(part, (int, float, str, bytes, list, tuple, np.generic)):
+            digest.update(repr(part).encode())
     return digest.hexdigest()[:16]
 
 
@@ -86,33 +86,31 @@ def batches(
     """
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}")
-    data = tree.map_with_path(_as_rows, data)
-    sizes = {path: len(leaf) for path, leaf in tree.flatten(data).items()}
-    if len(set(sizes.values())) > 1:
+    for part in nested.parts(data):
+        if part is not None and not (isinstance(part, (list, tuple)) or nested.row_counts(part)):
+            raise DataError(
+                f"each part of the data must be a tensor, an array or a list of strings, with one row for "
+                f"each example, but one is the {type(part).__name__} {part!r:.40}"
+            )
+    sizes = [nested.batch_size(part) for part in nested.parts(data) if part is not None]
+    if len(set(sizes)) > 1:
         raise DataError(f"the data's parts differ in their number of examples: {sizes}")
-    size = next(iter(sizes.values()), 0)
+    size = sizes[0] if sizes else 0
     if size == 0:
         raise DataError("the data set is empty")
     if drop_last and size < batch_size:
         raise DataError(f"drop_last leaves nothing of {size} examples in batches of {batch_size}")
     order = epoch_orders(size, seed)
 
-    def load(epoch: int, index: int) -> Tree:
+    def rows(epoch: int, index: int) -> Tensor:
         start, stop = index * batch_size, min((index + 1) * batch_size, size)
-        rows = order(epoch)[start:stop] if shuffle else torch.arange(start, stop)
-        return tree.map(lambda leaf: leaf.index_select(0, rows.to(leaf.device)), data)
+        return order(epoch)[start:stop] if shuffle else torch.arange(start, stop)
+
+    def load(epoch: int, index: int) -> Tree:
+        return nested.take(data, rows(epoch, index), size)
 
     def describe() -> dict[str, Any]:
         settings = {"batch_size": batch_size, "seed": seed, "shuffle": shuffle, "drop_last": drop_last}
-        return {"examples": size, "fingerprint": fingerprint(tree.leaves(data)), **settings}
+        return {"examples": size, "fingerprint": fingerprint(data), **settings}
 
-    return Batches(load, size // batch_size if drop_last else -(-size // batch_size), describe)
-
-
-def _as_rows(path: str, leaf: Any) -> Tensor:
-    if not isinstance(leaf, (Tensor, np.ndarray)) or leaf.ndim == 0:
-        raise DataError(
-            f"{f'part {path!r} of the data' if path else 'the data'} must be a tensor or an array with one "
-            f"row for each example, not {type(leaf).__name__}"
-        )
-    return leaf.detach() if isinstance(leaf, Tensor) else torch.from_numpy(np.ascontiguousarray(leaf))
+    return Batches(load, size // batch_size if drop_last else -(-size // batch_size), describe, rows, shuffle)

@@ -37,7 +37,7 @@ def jit(
         backend: A `torch.compile` backend. "aot_eager" traces the same graphs but generates no code.
     """
     compiler = Compiler(deterministic=deterministic, backend=backend)
-    run = functools.partial(compiler.run, donation.in_place(fn) if donate else fn)
+    run: Callable[..., Any] = functools.partial(compiler.run, donation.in_place(fn) if donate else fn)
 
     @functools.wraps(fn, updated=())
     def jitted(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

@@ -45,11 +45,15 @@ class Compiler:
             obstacle = None if self.met_loop else _describe(error)
         # A mistake in the user's code now raises its own error, without the compiler's around it.
         result = fn(*args, **kwargs)
-        if obstacle and not self._warned:
-            self._warned = True
-            warnings.warn(f"part of a jitted function runs eagerly: {obstacle}", EagerWarning, stacklevel=3)
+        if obstacle:
+            self.report_eager(obstacle)
         self._callables[fn] = fn
         return result
+
+    def report_eager(self, reason: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(f"part of a jitted function runs eagerly: {reason}", EagerWarning, stacklevel=4)
 
     def _compile(self, fn: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
         options: dict[str, Any] | None = None
@@ -70,7 +74,7 @@ class Compiler:
         def jitted(*args: Any, **kwargs: Any) -> Any:
             return fn(*args, **kwargs)
 
-        # Dynamo keeps its cache, and its limit on recompiling, on the code object: each function gets its own.
+        # Dynamo keeps its cache, and its limit on recompiling, on the code object, so each gets its own.
         jitted.__code__ = jitted.__code__.replace()
         # With dynamic shapes, a batch's kernel would depend on the batches before it, and a resumed run
         # would round differently.

@@ -25,7 +25,9 @@ def deterministic_kernels() -> Iterator[None]:
         yield
     except RuntimeError as error:
         if "does not have a deterministic implementation" in str(error):
-            error.add_note("To give up exact repeats and use it, pass deterministic=False to pf.jit.")
+            error.add_note(
+                "To give up exact repeats and use it, pass deterministic=False to pf.jit or pf.fit."
+            )
         raise
     finally:
         _torch.set_deterministic(mode, warn_only)

@@ -35,7 +35,7 @@ def in_place(fn: Callable[..., Any]) -> Callable[..., tuple[Any, ...] | None]:
     """`fn`, with the new state written over its first argument. Gives what `fn` returned beside it."""
 
     def overwrite(state: Tree, *args: Any, **kwargs: Any) -> tuple[Any, ...] | None:
-        result = fn(state, *args, **kwargs)
+        result: Any = fn(state, *args, **kwargs)
         alone = type(result) is not tuple or (
             type(state) is tuple and optree.tree_structure(result) == optree.tree_structure(state)
         )
@@ -51,10 +51,15 @@ def in_place(fn: Callable[..., Any]) -> Callable[..., tuple[Any, ...] | None]:
             raise ValueError(
                 f"with donate=True the new state must have the form of the old: {error}"
             ) from None
-        tree.map(lambda old, new: None if new is old else old.copy_(new), state, new_state)
+        tree.map(lambda old, new: None if new is old else _write(old, new), state, new_state)
         return rest
 
     return overwrite
+
+
+def _write(old: Tensor, new: Tensor) -> None:
+    # Dynamo can take a float64 scalar for a Python float, and then drops a write to it from the graph.
+    (old.unsqueeze(0) if old.ndim == 0 and old.dtype == torch.float64 else old).copy_(new)
 
 
 def _unchanged(old: Any, new: Any) -> bool:

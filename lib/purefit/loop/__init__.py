@@ -1,7 +1,21 @@
 """Running a step over data."""
 
 from purefit.loop import run_folder
+from purefit.loop.evaluation import Prediction, evaluate, predict, predictions
+from purefit.loop.fit import Run, fit
+from purefit.loop.history import read_history
 from purefit.loop.progress import Progress
 from purefit.loop.train import train
 
-__all__ = ["Progress", "run_folder", "train"]
+__all__ = [
+    "Prediction",
+    "Progress",
+    "Run",
+    "evaluate",
+    "fit",
+    "predict",
+    "predictions",
+    "read_history",
+    "run_folder",
+    "train",
+]

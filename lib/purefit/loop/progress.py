@@ -1,5 +1,6 @@
-"""The progress display: a bar on a terminal, and a line now and then in a log file."""
+"""The progress display: a bar in a terminal or notebook, and a line now and then in a log file."""
 
+import importlib.util
 import time
 from datetime import timedelta
 from types import TracebackType
@@ -8,18 +9,25 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
+from purefit import distributed
+from purefit.hooks import BatchEnd, EpochEnd, Event
+from purefit.metrics import Meter
+from purefit.text import printable
+
 
 class Progress:
-    """Shows the loss, the speed and the time left, on standard error. Use it in a `with` block.
+    """Shows the loss, the speed and the time left, on rank 0's standard error. Use it in a `with` block.
 
     It reads the logs only when it draws, so it seldom makes the host wait for the device.
     """
 
-    def __init__(self, steps: int | None, unit: str = "examples", console: Console | None = None) -> None:
-        """`unit` names what the loss's weight counts."""
+    def __init__(self, steps: int | None, unit: str | None = None, console: Console | None = None) -> None:
+        """`unit` names what the loss's weight counts. Without it, the speed is in steps."""
         self._steps, self._unit = steps, unit
-        self._console = console or Console(stderr=True)
-        live = self._console.is_terminal or self._console.is_jupyter
+        self._console = console or Console(stderr=True, quiet=not distributed.is_main())
+        live = self._console.is_terminal
+        if self._console.is_jupyter:  # rich redraws in a notebook through a widget
+            live = importlib.util.find_spec("ipywidgets") is not None
         self._interval = 0.5 if live else 30.0
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=None),
@@ -27,13 +35,12 @@ class Progress:
             console=self._console,
             auto_refresh=False,
             expand=True,
-            disable=not live,
+            disable=not live or self._console.quiet,
         )
         self._task = self._bar.add_task("starting; a first step may have to compile", total=steps)
-        self._drawn: tuple[float, int] | None = None  # time and step
+        self._loss = Meter()
+        self._drawn: tuple[float, int, float] | None = None  # time, step and weight
         self._pace: float | None = None  # seconds a step
-        self._totals: list[Any] = []
-        self._weights: list[Any] = []
 
     def __enter__(self) -> "Progress":
         if not self._bar.disable:
@@ -46,27 +53,39 @@ class Progress:
 
     def update(self, step: int, logs: dict[str, Any]) -> None:
         """Take in the logs of step number `step`."""
-        self._totals.append(logs["loss"] * logs["weight"])
-        self._weights.append(logs["weight"])
+        if "loss" in logs:
+            self._loss.add(logs["loss"], logs.get("weight", 1.0))
         if self._drawn is None or step == self._steps or time.monotonic() - self._drawn[0] >= self._interval:
-            self._draw(step)
+            self._draw(step, "loss" in logs)
 
-    def _draw(self, step: int) -> None:
-        total, weight = float(sum(self._totals)), float(sum(self._weights))
-        now = time.monotonic()
+    def say(self, line: str) -> None:
+        """Print a line above the bar."""
+        self._console.print(printable(line), markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def hook(self, event: Event) -> None:
+        """The display as a hook, with a line for each epoch."""
+        if isinstance(event, BatchEnd) and event.phase != "valid":
+            self.update(event.step, event.logs)
+        elif isinstance(event, EpochEnd) and event.phase != "valid" and event.values:
+            shown = {name: f"{x:,}" if isinstance(x, int) else f"{x:.4g}" for name, x in event.values.items()}
+            self.say("  ".join(f"{name} {text}" for name, text in shown.items()))
+
+    def _draw(self, step: int, has_loss: bool) -> None:
         parts = [f"step {step:,}" + (f"/{self._steps:,}" if self._steps else "")]
-        parts.append(f"loss {total / weight if weight else 0:.3f}")
+        parts += [f"loss {self._loss.read():.3f}"] if has_loss else []
+        now, weight = time.monotonic(), self._loss.weight
         if self._drawn is not None:  # the first step's time is mostly the compiler's
             seconds = max(now - self._drawn[0], 1e-9)
             pace = seconds / max(step - self._drawn[1], 1)
             self._pace = (
                 pace if self._pace is None else self._pace + min(1, seconds / 10) * (pace - self._pace)
             )
-            parts.append(f"{weight / seconds:,.0f} {self._unit}/s")
+            speed = (weight - self._drawn[2]) / seconds
+            parts.append(f"{speed:,.0f} {self._unit}/s" if self._unit else f"{1 / pace:,.1f} steps/s")
             if self._steps:
-                parts.append(f"{timedelta(seconds=round(self._pace * (self._steps - step)))} left")
-        self._drawn, self._totals, self._weights = (now, step), [], []
+                parts.append(f"{timedelta(seconds=round(self._pace * max(self._steps - step, 0)))} left")
+        self._drawn = now, step, weight
         if self._bar.disable:
-            self._console.print("  ".join(parts), markup=False, highlight=False, soft_wrap=True)
+            self.say("  ".join(parts))
         else:
             self._bar.update(self._task, completed=step, description="  ".join(parts), refresh=True)

@@ -1,5 +1,6 @@
 """A folder that belongs to one run: its lock, and the record of what the run is."""
 
+import importlib.metadata
 import json
 import platform
 import warnings
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import torch
 
 from purefit import files, tree
@@ -56,7 +58,10 @@ def read_record(run_dir: Directory) -> dict[str, Any]:
 
 def _write_record(run_dir: Directory, record: dict[str, Any]) -> None:
     content = json.dumps({"format": VERSION, **record}, indent=1)
-    files.write_whole(Path(run_dir) / RECORD, f"{content}\n".encode())
+    try:
+        files.write_whole(Path(run_dir) / RECORD, f"{content}\n".encode())
+    except OSError as error:
+        raise RunFolderError(f"cannot write {Path(run_dir) / RECORD}: {error}") from error
 
 
 def forget(run_dir: Directory, *sections: str) -> None:
@@ -84,19 +89,23 @@ def require_same(run_dir: Directory, section: str, values: dict[str, Any]) -> No
     """Record JSON `values` the first time, and refuse other ones ever after."""
     if differences := _record(run_dir, section, values):
         raise RunFolderError(
-            f"{run_dir} belongs to another run: {'; '.join(differences)}. "
+            f"{run_dir} belongs to another run: {'; '.join(differences[:8])}. "
             "Go back to its settings, or choose a new folder"
         )
 
 
-def note_environment(run_dir: Directory, device: torch.device) -> None:
+def note_environment(run_dir: Directory, device: torch.device, ranks: int) -> None:
     """Record what the bits depend on, and warn when a run goes on with something else."""
     on_gpu = device.type == "cuda"
     environment = {
+        "purefit": importlib.metadata.version("purefit"),
+        "python": platform.python_version(),
+        "numpy": np.__version__,
         "torch": str(torch.__version__),
         "device": torch.cuda.get_device_name(device) if on_gpu else device.type,
         "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "threads": torch.get_num_threads(),
+        "ranks": ranks,
     }
     if differences := _record(run_dir, "environment", environment):
         warnings.warn(

@@ -1,171 +1,233 @@
 """The loop: a fold of a step over batches, as an iterator."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from purefit import checkpoint, optim, tree
+from purefit import distributed, tree
 from purefit.checkpoint import Directory
-from purefit.data import Batches
-from purefit.errors import DataError, DivergedError, RunFolderError
-from purefit.loop import run_folder
-from purefit.step import TrainState
+from purefit.data import Batches, kinds
+from purefit.data.feed import Item, feed
+from purefit.data.source import Position, Source
+from purefit.errors import ConfigError, RunFolderError, require_positive
+from purefit.loop import guards, history, resuming
+from purefit.loop.journal import Journal
 from purefit.tree import Tree
 
 Step = Callable[[Tree, Any], tuple[Tree, Any]]
 
 
+class Supervisor:
+    """What happens around each step, inside the run's checkpoints. `fit` replaces it with one of epochs."""
+
+    finished = False  # ends the run
+    best_step: int | None = None  # whose checkpoint is never removed
+    save_now = False  # asks for a checkpoint of the step just taken
+
+    def begin(self, state: Tree, done: int, saved: Any) -> None:
+        """`saved` is the `state_dict` that was stored with the checkpoint, on a resume."""
+
+    def advance(self, step: Step, state: Tree, item: Item, number: int) -> tuple[Tree, Any, Any]:
+        """Take step `number`. Gives the state, the logs, and `None` or a function for a history row."""
+        state, logs = step(state, item.batch)
+        return state, logs, lambda: {**history.scalars(logs), "step": number}
+
+    def state_dict(self) -> Any:
+        return None
+
+
 def train(
     step: Step,
     state: Tree,
-    batches: Iterable[Any],
+    batches: Iterable[Any] | Source,
     steps: int | None = None,
     run_dir: Directory | None = None,
     *,
+    micro_batches: int | None = None,
+    seed: int | None = None,
     start: int = 0,
-    save_every: int = 500,
+    save_every: int | None = 500,
+    save_minutes: float | None = None,
     keep: int = 3,
     config: dict[str, Any] | None = None,
     max_nonfinite: int = 20,
-) -> Iterator[tuple[Tree, Any]]:
+    supervisor: Supervisor | None = None,
+    position: Position | None = None,
+) -> Generator[tuple[Tree, Any], None, None]:
     """Yield `(state, logs)` after each step. With a run folder it saves, and resumes when started again.
 
     A run that is already finished yields its last state and logs once, so the loop's variables end as they
-    did the first time.
+    did the first time. With a run folder, Ctrl-C and SIGTERM save before they take effect. Under `torchrun`,
+    each rank starts from rank 0's state and gets its share of each batch.
 
     Args:
         step: `(state, batch) -> (state, logs)`.
-        state: Any tree.
-        batches: `pf.data.Batches`, which a resumed run seeks in, or any iterable, which it reads past. One
-            that ends before `steps` is started again.
+        state: Any tree. Batches are sent to its device.
+        batches: `pf.data.Batches`, a `DataLoader` or any iterable. One that ends early is started again.
         steps: The length of the whole run. By default it ends with `batches`.
         run_dir: The run's own folder. It is refused to a run with another seed, settings, data or `config`.
+        micro_batches: Give an accumulating step lists of so many batches. An epoch's last may be shorter.
+        seed: For the shuffling and augmentation of a loader or stream. By default, the key of `state`.
         start: How many of the run's steps `state` has already had, if it was restored by hand.
         save_every: Steps between checkpoints. The last step is always saved.
+        save_minutes: Also save when so many minutes have passed without a checkpoint.
         keep: How many of the newest checkpoints stay.
         config: More JSON values that a resumed run must agree on.
         max_nonfinite: This many steps in a row with a true `logs["nonfinite"]` raise `DivergedError`.
+        supervisor: Decides what happens around each step, and when the run ends.
+        position: Where in the data `start` lies, if not so many steps from its beginning.
     """
-    for name, value in {"save_every": save_every, "keep": keep, "max_nonfinite": max_nonfinite}.items():
-        if value < 1:
-            raise ValueError(f"{name} must be at least 1, not {value}")
+    require_positive(
+        micro_batches=micro_batches,
+        save_every=save_every,
+        save_minutes=save_minutes,
+        keep=keep,
+        max_nonfinite=max_nonfinite,
+    )
     if start < 0 or (steps is not None and steps < start):
-        raise ValueError(f"start must lie between 0 and steps ({steps}), and {start} does not")
+        raise ConfigError(f"start must lie between 0 and steps ({steps}), and {start} does not")
+    state = distributed.broadcast(state)
+    if seed is None:
+        seed = next((int(one.key.flatten()[0]) for one in resuming.train_states(state)), 0)
+    source = kinds.of_batches(batches, seed)
+    endless = steps is not None or supervisor is not None or isinstance(batches, Batches)
+    loop = _Loop(
+        step,
+        source,
+        steps,
+        None if endless else 1,
+        micro_batches,
+        save_every,
+        save_minutes,
+        max_nonfinite,
+        supervisor or Supervisor(),
+        None if run_dir is None else Journal(run_dir, keep),
+    )
+    return loop.run(state, start, position, config)
 
-    def save(done: int, state: Tree, logs: Any) -> None:
-        if run_dir is not None:
-            checkpoint.save(run_dir, done, state, extras={"logs": logs})
-            checkpoint.prune(run_dir, keep, done)
 
-    def fold(state: Tree, done: int) -> Iterator[tuple[Tree, Any]]:
-        with nullcontext() if run_dir is None else run_folder.hold(run_dir):
-            logs, finished = None, False
-            if run_dir is not None:
-                state, logs, done = _resume(run_dir, state, done, steps, _identity(state, batches, config))
-                finished = logs is not None
-            saved, watch = done, _DivergenceWatch(max_nonfinite)
-            for batch in _from(batches, done, steps):
-                state, logs = step(state, batch)
-                done, finished = done + 1, False
-                watch.add(logs, done)
-                if done % save_every == 0 or done == steps:
-                    watch.check(done)
-                    save(saved := done, state, logs)
-                yield state, logs
-            if done != saved:
+@dataclass
+class _Loop:
+    step: Step
+    source: Source
+    steps: int | None
+    epochs: int | None
+    micro_batches: int | None
+    save_every: int | None
+    save_minutes: float | None
+    max_nonfinite: int
+    supervisor: Supervisor
+    journal: Journal | None
+
+    def run(
+        self, state: Tree, done: int, position: Position | None, config: Any
+    ) -> Generator[tuple[Tree, Any], None, None]:
+        supervisor, journal, requests = self.supervisor, self.journal, guards.StopRequests()
+        with ExitStack() as stack:
+            state, done, extras = self._open(stack, state, done, config)
+            position = Position(**extras["position"]) if "position" in extras else position
+            watch = guards.DivergenceWatch(self.max_nonfinite, extras.get("nonfinite_streak", 0))
+            supervisor.begin(state, done, extras.get("supervisor"))
+            first, saved, logs, item = done, done, extras.get("logs"), None
+
+            def save() -> None:
+                nonlocal saved
                 watch.check(done)
-                save(done, state, logs)
-            if finished:
+                if journal is not None and item is not None and saved != done:
+                    loop_state = {"position": item.position()._asdict(), "nonfinite_streak": watch.streak}
+                    loop_state |= {"logs": _storable(logs), "supervisor": supervisor.state_dict()}
+                    journal.save(saved := done, state, loop_state, supervisor.best_step)
+
+            def settle() -> None:
+                save()
+                if journal is not None:
+                    journal.wait()
+
+            items = self._items(done, position, tree.device(state))
+            while not supervisor.finished:
+                try:
+                    upcoming = next(items, None)
+                except Exception:
+                    if not requests.received:  # a signal to the whole job also ends the loader's workers
+                        raise
+                    upcoming = None
+                if upcoming is None:
+                    break
+                state, logs, row = supervisor.advance(self.step, state, item := upcoming, done + 1)
+                done += 1
+                watch.add(logs, done)
+                if done == first + 1:
+                    guards.require_equal_ranks(state)
+                if journal is not None:
+                    if done == first + 1:  # before that, there is nothing to save
+                        requests.listen(stack)
+                    journal.log(row and row())
+                    if number := requests.agreed():
+                        settle()
+                        requests.obey(number)
+                    if done == self.steps or supervisor.finished:
+                        settle()
+                    elif supervisor.save_now or self._is_due(done, journal):
+                        save()
                 yield state, logs
+            settle()
+            if requests.received:
+                requests.obey(requests.received)
+        if done == first and extras:
+            yield state, logs
 
-    return fold(state, start)
-
-
-def _identity(state: Tree, batches: Iterable[Any], config: dict[str, Any] | None) -> dict[str, Any]:
-    """What tells one run from another. First weights do not: a module may draw new ones in each process."""
-    identity = {"config": config, "data": batches.describe() if isinstance(batches, Batches) else None}
-    if isinstance(state, TrainState):
-        settings = {name: value.tolist() for name, value in optim.hyperparameters(state.opt_state).items()}
-        identity |= {"optimizer": settings, "seed": {"key": state.key.tolist()}}
-    return identity
-
-
-def _resume(
-    run_dir: Directory, state: Tree, done: int, steps: int | None, identity: dict[str, Any]
-) -> tuple[Tree, Any, int]:
-    started = bool(checkpoint.steps(run_dir))
-    if not started:  # a start that failed before its first save has no claim on the folder
-        run_folder.forget(run_dir, "train", "environment")
-    run_folder.require_same(run_dir, "train", identity)
-    devices = (leaf.device for leaf in tree.leaves(state) if isinstance(leaf, Tensor))
-    run_folder.note_environment(run_dir, next(devices, torch.device("cpu")))
-    if not started:
-        return state, None, done
-    newest = checkpoint.read(run_dir)
-    if steps is not None and newest.step > steps:
-        raise RunFolderError(
-            f"the run in {run_dir} is already at step {newest.step}, past the {steps} asked for"
+    def _open(
+        self, stack: ExitStack, state: Tree, done: int, config: Any
+    ) -> tuple[Tree, int, dict[str, Any]]:
+        """The state, step and extras to go on from."""
+        if self.journal is None:
+            if distributed.world().size > 1:
+                guards.require_equal_data(self.source.describe())
+            return state, done, {}
+        identity = {"config": config, "data": self.source.describe(), "micro_batches": self.micro_batches}
+        guards.require_equal_data(identity["data"])
+        newest = stack.enter_context(
+            self.journal.opened(identity | resuming.identity(state), tree.device(state))
         )
-    logs = {path.removeprefix("logs."): value for path, value in newest.extras.items()}
-    return newest.fill(state), logs.get("logs", logs), newest.step
+        extras: dict[str, Any] = {}
+        if newest is not None:
+            if self.steps is not None and newest.step > self.steps:
+                raise RunFolderError(
+                    f"the run in {self.journal.folder} is already at step {newest.step}, "
+                    f"past the {self.steps} asked for"
+                )
+            state, done = resuming.restored(newest, state), newest.step
+            extras = newest.extras if isinstance(newest.extras, dict) else {"logs": None}  # saved by hand
+        self.journal.go_on_from(extras)
+        return state, done, extras
+
+    def _items(self, done: int, position: Position | None, device: Any) -> Iterator[Item]:
+        skip, window = 0, self.micro_batches or 1
+        if position is None and self.source.seeks and self.source.per_epoch:
+            epoch, windows = divmod(done, -(-self.source.per_epoch // window))
+            position = Position(epoch, windows * window)
+        elif position is None:
+            position, skip = Position(), done
+        items = feed(
+            self.source,
+            position,
+            steps=None if self.steps is None else self.steps - done + skip,
+            epochs=self.epochs,
+            micro_batches=self.micro_batches,
+            device=device,
+            marked=self.journal is not None,
+        )
+        return itertools.islice(items, skip, None)
+
+    def _is_due(self, done: int, journal: Journal) -> bool:
+        by_steps = self.save_every is not None and done % self.save_every == 0
+        return by_steps or (self.save_minutes is not None and journal.minutes_unsaved() >= self.save_minutes)
 
 
-def _from(batches: Iterable[Any], done: int, steps: int | None) -> Iterator[Any]:
-    """The batches of the steps after `done`."""
-    if isinstance(batches, Batches):
-        return map(batches.__getitem__, itertools.count(done) if steps is None else range(done, steps))
-    if done == steps:
-        return iter(())
-    return itertools.islice(_passes(batches, steps), done, steps)
-
-
-def _passes(batches: Iterable[Any], steps: int | None) -> Iterator[Any]:
-    count = 0
-    while True:
-        before = count
-        for batch in batches:
-            count += 1
-            yield batch
-        if count == 0:
-            raise DataError(
-                "there are no batches: the data is empty, or is a generator that is already spent"
-            )
-        if steps is None:
-            return
-        if count == before:
-            raise DataError(
-                f"the batches ran out after {count} of {steps} steps, and cannot be started again"
-            )
-
-
-class _DivergenceWatch:
-    """Reads the steps' `nonfinite` flags in bulk, so that the host seldom waits for the device."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._unread: list[Tensor] = []
-        self._streak = 0
-
-    def add(self, logs: Any, done: int) -> None:
-        if isinstance(logs, dict) and "nonfinite" in logs:
-            self._unread.append(logs["nonfinite"])
-            if len(self._unread) + self._streak >= self._limit:
-                self.check(done)
-
-    def check(self, done: int) -> None:
-        if not self._unread:
-            return
-        # A vmapped step has a flag for each member, and goes on while any of them is well.
-        flags = torch.stack(self._unread).reshape(len(self._unread), -1).all(1).tolist()
-        self._unread.clear()
-        for flag in flags:
-            self._streak = self._streak + 1 if flag else 0
-        if self._streak >= self._limit:
-            raise DivergedError(
-                f"the gradient was NaN or infinite in {self._streak} steps in a row, up to step {done}. "
-                "Those updates were not applied. Check the data and the loss, or lower the learning rate"
-            )
+def _storable(logs: Any) -> Any:
+    return tree.map(lambda x: x if isinstance(x, (Tensor, np.ndarray, int, float, str)) else None, logs)

@@ -1,6 +1,7 @@
 """Layers as pairs of functions: `init_x(key, ...)` makes the parameters, and `x(params, ...)` uses them."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -13,7 +14,7 @@ from purefit.random import Key
 Params: TypeAlias = dict[str, Any]
 Activation: TypeAlias = Literal["gelu", "relu"]
 
-_ACTIVATIONS = {"gelu": functional.gelu, "relu": functional.relu}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": functional.gelu, "relu": functional.relu}
 
 
 def init_linear(key: Key, inputs: int, outputs: int) -> Params:

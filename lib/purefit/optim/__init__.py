@@ -12,7 +12,13 @@ from purefit.optim.adaptive import (
 from purefit.optim.base import Optimizer, Schedule, apply_updates, chain, from_rule
 from purefit.optim.directions import scale_by_lion, scale_by_muon
 from purefit.optim.groups import by_path
-from purefit.optim.lookup import averaged_params, hyperparameters, scale_learning_rates, with_hyperparameters
+from purefit.optim.lookup import (
+    averaged_params,
+    continue_schedules,
+    hyperparameters,
+    scale_learning_rates,
+    with_hyperparameters,
+)
 from purefit.optim.optimizers import (
     adadelta,
     adagrad,
@@ -71,6 +77,7 @@ __all__ = [
     "clip_by_global_norm",
     "clip_by_value",
     "constant",
+    "continue_schedules",
     "cosine",
     "exponential",
     "from_rule",

@@ -80,7 +80,8 @@ def from_rule(
             name: torch.as_tensor(value, dtype=dtype, device=count.device).clone()
             for name, value in values.items()
         }
-        return {"count": count, "hyper": hyper, **(slots(params) if slots else {})}
+        samples = {name: _sample(schedule, count.device) for name, schedule in schedules.items()}
+        return {"count": count, "hyper": hyper, "samples": samples, **(slots(params) if slots else {})}
 
     def update(grads: Tree, state: State, params: Tree = None, **extra: Any) -> tuple[Tree, State]:
         hyper = dict(state["hyper"])
@@ -91,6 +92,21 @@ def from_rule(
         return updates, {**state, **changed}
 
     return Optimizer(init, update)
+
+
+def sampled_steps(device: torch.device | None = None) -> Tensor:
+    """Every step up to 128, then steps that lie under 1% apart. Part of the checkpoint format."""
+    octaves = [torch.arange(128, 256, device=device) << shift for shift in range(20)]
+    return torch.cat([torch.arange(128, device=device), *octaves])
+
+
+def _sample(schedule: Schedule, device: torch.device) -> Tensor:
+    """The schedule at `sampled_steps`, by which a resumed run can tell whether it has been reshaped."""
+    steps = sampled_steps()
+    try:
+        return schedule(steps).float().expand(steps.shape).to(device, copy=True)
+    except (RuntimeError, IndexError, TypeError, ValueError):  # it takes one step at a time, or has an end
+        return torch.zeros(steps.shape, device=device)
 
 
 def require_range(low: float, high: float = float("inf"), **settings: Setting) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from purefit.optim.base import State, require_range
+from purefit.optim.base import State, require_range, sampled_steps
 from purefit.tree import Tree
 
 
@@ -99,3 +99,23 @@ def scale_learning_rates(opt_state: Tree, factor: float | Tensor) -> Tree:
         return {**state, "hyper": {**hyper, name: (hyper[name] * factor).to(hyper[name].dtype)}}
 
     return _map_rules(change, opt_state)
+
+
+def continue_schedules(saved: Tree, fresh: Tree) -> Tree:
+    """The `saved` optimizer state, to go on under the schedules of a `fresh` one.
+
+    Raises `ValueError` if they differ at a step that has already been taken.
+    """
+    replacements = iter(rule_states(fresh))
+
+    def adopt(state: State) -> State:
+        samples, count = next(replacements)["samples"], state["count"]
+        taken = sampled_steps(count.device) < count[..., None]
+        for name, followed in state["samples"].items():
+            if (taken & ~torch.isclose(followed, samples[name], rtol=1e-5, atol=0, equal_nan=True)).any():
+                raise ValueError(
+                    f"the schedule of {name} differs within the {count.max()} steps already taken"
+                )
+        return {**state, "samples": samples}
+
+    return _map_rules(adopt, saved)

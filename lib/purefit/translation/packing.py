@@ -131,4 +131,4 @@ def pack_batches(pairs: Sequence[Pair], *, max_length: int, batch_tokens: int, s
         return {"fingerprint": data.fingerprint([sizes, tokens]), "shape": [height, *lengths], "seed": seed}
 
     padding = 1 - totals.sum() / (per_epoch * height * sum(lengths))
-    return Packed(data.Batches(load, per_epoch, describe), float(padding))
+    return Packed(data.Batches(load, per_epoch, describe, shuffles=True), float(padding))

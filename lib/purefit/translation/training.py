@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,8 @@ def make_step(config: TrainConfig) -> TrainStep:
         raise ConfigError("a step needs precision 'fp32' or 'bf16'; pf.fastest_precision chooses one")
     loss_fn = transformer.make_loss(config.model, config.label_smoothing)
     grad_fn = pf.gradient(pf.with_precision(loss_fn, config.precision))
-    return pf.make_train_step(
-        pf.accumulate(grad_fn) if config.micro_batches > 1 else grad_fn, make_optimizer(config)
-    )
+    grad_fn = pf.accumulate(grad_fn) if config.micro_batches > 1 else grad_fn
+    return pf.make_train_step(pf.all_reduce(grad_fn), make_optimizer(config))
 
 
 def first_state(config: TrainConfig, device: torch.device | str = "cpu") -> pf.TrainState:
@@ -81,8 +81,16 @@ def train(
     report: Callable[[str], None] = lambda line: None,
 ) -> Translator:
     """Train in `run_dir`, or go on from its newest checkpoint. `report` is told about the data and model."""
-    with run_folder.hold(run_dir) as folder:
-        config, tokenizer = _claim(folder, config, sources, targets, device, compile)
+    folder, device = Path(run_dir), pf.distributed.local_device(device)
+    with ExitStack() as stack:
+
+        def claim() -> tuple[TrainConfig, str]:
+            stack.enter_context(run_folder.hold(folder))
+            settled, tokenizer = _claim(folder, config, sources, targets, device, compile)
+            return settled, tokenizer.definition
+
+        config, definition = pf.distributed.on_main(claim)
+        tokenizer = Tokenizer(definition)
         pairs, dropped = encode_pairs(tokenizer, sources, targets, config.max_length)
         losses = "".join(f", dropped {count:,} {reason}" for reason, count in dropped.items())
         if not pairs:
@@ -90,24 +98,28 @@ def train(
         packed = packing.pack_batches(
             pairs, max_length=config.max_length, batch_tokens=config.batch_tokens, seed=config.seed
         )
-        batches = packed.batches.map(lambda batch: pf.tree.to_device(batch, device))
-        if config.micro_batches > 1:
-            batches = batches.grouped(config.micro_batches)
         state = first_state(config, device)
-        report(
-            f"{len(pairs):,} pairs{losses}; {batches.per_epoch:,} steps an epoch, {packed.padding:.1%} padding"
-        )
-        report(
-            f"{pf.tree.count(state.params):,} parameters, {len(tokenizer):,} subwords, {config.precision} on {device}"
-        )
+        if pf.distributed.is_main():
+            per_epoch = -(-packed.batches.per_epoch // config.micro_batches)
+            size = f"{pf.tree.count(state.params):,} parameters, {len(tokenizer):,} subwords"
+            report(
+                f"{len(pairs):,} pairs{losses}; {per_epoch:,} steps an epoch, {packed.padding:.1%} padding"
+            )
+            report(f"{size}, {config.precision} on {device}")
 
-        step = pf.jit(make_step(config), donate=True) if compile else make_step(config)
-        states = pf.train(step, state, batches, config.steps, folder, save_every=save_every)
-        done = 0
-        with pf.Progress(config.steps, "tokens") as progress:
-            for state, logs in states:
-                done = done + 1 if done else int(state.step)
-                progress.update(done, logs)
+        states = pf.train(
+            pf.jit(make_step(config), donate=True) if compile else make_step(config),
+            state,
+            packed.batches,
+            config.steps,
+            folder,
+            micro_batches=config.micro_batches if config.micro_batches > 1 else None,
+            save_every=save_every,
+        )
+        progress, done = stack.enter_context(pf.Progress(config.steps, "tokens")), 0
+        for state, logs in stack.enter_context(closing(states)):
+            done = done + 1 if done else int(state.step)
+            progress.update(done, logs)
     return Translator(pf.optim.averaged_params(state.opt_state), config, tokenizer)
 
 

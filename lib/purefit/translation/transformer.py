@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-
 from torch import Tensor
 from torch.nn import functional
 

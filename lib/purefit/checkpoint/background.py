@@ -1,0 +1,54 @@
+"""Saving while training goes on."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purefit import tree
+from purefit.tree import Tree
+
+
+class BackgroundSaver:
+    """Copies a tree to the CPU, and has another thread write the copy. One save runs at a time.
+
+    A save that fails raises its error from the next call of any method.
+    """
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "purefit-save")
+        self._running: Future[Any] | None = None
+        self._copy: dict[str, Tensor] = {}  # reused, since fresh memory costs several times the copying
+
+    def start(self, state: Tree, write: Callable[[Tree], Any]) -> None:
+        """Call `write` with the values that `state` has now."""
+        self.wait()
+        self._running = self._thread.submit(write, tree.map_with_path(self._snapshot, state))
+
+    def _snapshot(self, path: str, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf.copy() if hasattr(leaf, "copy") else leaf
+        place = self._copy.get(path)
+        if place is None or (place.shape, place.dtype) != (leaf.shape, leaf.dtype):
+            place = self._copy[path] = torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
+        return place.copy_(leaf.detach())
+
+    def check(self) -> None:
+        """Raise if the last save has failed, without waiting for it."""
+        if self._running is not None and self._running.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Return once the last save is on the disk."""
+        running, self._running = self._running, None
+        if running is not None:
+            running.result()
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._thread.shutdown()
+            self._copy.clear()

@@ -1,0 +1,78 @@
+"""What the loop needs of any kind of data, and how a batch is shared among ranks."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from purefit import distributed, nested
+from purefit.data.indexed import Batches
+from purefit.distributed import Filler
+
+
+class Position(NamedTuple):
+    """A place in the data: `done` batches into an epoch."""
+
+    epoch: int = 0
+    done: int = 0
+    mark: Any = None  # what a stream needs to find the place again, as plain data
+
+
+class Share(NamedTuple):
+    """This rank's part of a batch."""
+
+    batch: Any
+    indices: Tensor | None = None  # which of the data's examples it holds, where that is known
+    mark: Any = None  # a function that gives the `Position.mark` after it
+
+
+@runtime_checkable
+class Source(Protocol):
+    per_epoch: int | None
+    shuffles: bool | None
+    seeks: bool  # whether it can start at any position, with no mark
+
+    def read(self, start: Position, marked: bool) -> Iterator[Share]:
+        """The rest of the epoch that `start` lies in. With `marked`, a run may be saved after any batch."""
+
+    def describe(self) -> dict[str, Any]:
+        """What decides the batches, as JSON values. Raises if they could not be made again."""
+
+
+def own_rows(size: int) -> tuple[Tensor, bool]:
+    """This rank's rows of a batch, and whether they count: a rank that is left out repeats row 0."""
+    rank, ranks = distributed.world()
+    rows = torch.arange(size).tensor_split(ranks)[rank]
+    return (rows, True) if len(rows) else (torch.arange(min(size, 1)), False)
+
+
+def shard(batch: Any) -> Any:
+    """This rank's share of a batch that every rank has, or of each in a list of micro-batches."""
+    if distributed.world().size == 1:
+        return batch
+    is_window = isinstance(batch, list) and all(isinstance(part, (tuple, list, dict)) for part in batch)
+    if is_window and len(nested.row_counts(batch)) > 1:
+        return [shard(micro_batch) for micro_batch in batch]
+    size = nested.batch_size(batch)
+    rows, counts = own_rows(size)
+    return nested.take(batch, rows, size) if counts else Filler(nested.take(batch, rows, size))
+
+
+class IndexedSource:
+    seeks = True
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches = batches
+        self.per_epoch: int | None = batches.per_epoch
+        self.shuffles = batches.shuffles
+
+    def read(self, start: Position, marked: bool) -> Iterator[Share]:
+        for index in range(start.done, self._batches.per_epoch):
+            indices = self._batches.indices and self._batches.indices(start.epoch, index)
+            if indices is not None and distributed.world().size > 1:
+                indices = indices[own_rows(len(indices))[0]]
+            yield Share(shard(self._batches.load(start.epoch, index)), indices)
+
+    def describe(self) -> dict[str, Any]:
+        return self._batches.describe()

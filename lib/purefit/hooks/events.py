@@ -1,0 +1,78 @@
+"""The events that hooks see, and what a hook may answer."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from purefit.step import TrainState
+from purefit.tree import Tree
+
+Phase: TypeAlias = Literal["train", "valid", "test", "predict"]
+Row: TypeAlias = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Event:
+    """`evaluate` and `predict` are runs of one epoch. Validation is an epoch inside a training epoch."""
+
+    phase: Phase
+
+
+@dataclass(frozen=True)
+class RunStart(Event):
+    step: int = 0  # above 0 in a resumed run
+    history: Sequence[Row] = ()
+
+
+@dataclass(frozen=True)
+class EpochStart(Event):
+    epoch: int  # from 1
+
+
+@dataclass(frozen=True)
+class BatchStart(Event):
+    epoch: int
+    step: int  # from 1; in training, counted over the whole run
+    batch: Any
+
+
+@dataclass(frozen=True)
+class BatchEnd(Event):
+    epoch: int
+    step: int
+    logs: dict[str, Any]  # tensors: reading one makes the host wait for the device
+    state: TrainState | None = None  # in training, the new one
+    gradients: Callable[[], Tree] | None = None  # in training, computes this step's again; all ranks must ask
+
+
+@dataclass(frozen=True)
+class EpochEnd(Event):
+    epoch: int
+    values: Row  # in training, the history's new row
+    history: Sequence[Row] = ()  # in training, with that row
+    state: TrainState | None = None
+
+
+@dataclass(frozen=True)
+class RunEnd(Event):
+    history: Sequence[Row] = ()
+    state: TrainState | None = None
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Ends training, in answer to its `BatchEnd` or `EpochEnd`. The epoch is closed and validated first."""
+
+
+Hook: TypeAlias = Callable[[Event], Stop | TrainState | None]
+"""In answer to training's `BatchEnd` or `EpochEnd`, a hook may also return the state to go on from."""
+
+
+def notify(hooks: Iterable[Hook], event: Event) -> None:
+    """Show the hooks an event that takes no answer."""
+    for hook in hooks:
+        if isinstance(answer := hook(event), (Stop, TrainState)):
+            raise TypeError(
+                f"a hook answered {type(event).__name__} in phase {event.phase!r} with a "
+                f"{type(answer).__name__}, which has an effect only at the end of a training batch or epoch"
+            )

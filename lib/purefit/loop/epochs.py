@@ -1,0 +1,133 @@
+"""What `fit` does around the steps: epochs, validation, the history, hooks and the best state."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purefit.data.feed import Item
+from purefit.data.source import Position
+from purefit.gradients import GradFn
+from purefit.hooks import scores
+from purefit.hooks.events import BatchEnd, BatchStart, EpochEnd, EpochStart, Hook, Row, RunStart, Stop, notify
+from purefit.loop import history
+from purefit.loop.compiling import AdaptiveStep
+from purefit.loop.train import Step, Supervisor
+from purefit.losses import Loss
+from purefit.metrics import Tally
+from purefit.step import TrainState, step_gradients
+
+_STEPS_OWN = ("loss", "weight", "grad_norm", "learning_rate", "nonfinite")
+
+
+@dataclass
+class Epochs(Supervisor):
+    adaptive: AdaptiveStep
+    grad_fn: GradFn | None
+    validate: Callable[[TrainState, int], Row] | None
+    hooks: Sequence[Hook]
+    epochs: int | None
+    steps_per_epoch: int | None
+    monitor: str | None
+    mode: scores.Mode
+    history: list[Row] = field(default_factory=list)
+    best_state: TrainState | None = None  # `None` after a resume, until it is beaten
+    position: Position = field(default_factory=Position)
+    on_resume: Callable[[int], None] = lambda epochs: None
+    steps: int | None = None
+
+    def begin(self, state: TrainState, done: int, saved: Any) -> None:
+        self._stopped = False
+        self._skipped: Tensor | int
+        self._new_epoch()
+        if saved is not None:
+            self.history, self._stopped, self.best_state = saved["history"], saved["stopped"], None
+            self.adaptive.plan, self._tally = saved["plan"], Tally(saved["tally"])
+            self._taken, self._skipped, self._seconds = saved["taken"], saved["skipped"], saved["seconds"]
+            self.on_resume(len(self.history))
+        self._judge()
+        notify(self.hooks, RunStart("train", done, tuple(self.history)))
+
+    def _new_epoch(self) -> None:
+        self._tally, self._taken, self._seconds, self._announced = Tally(), 0, 0.0, False
+        self._skipped = 0
+        self._clock = time.monotonic()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "history": self.history,
+            "stopped": self._stopped,
+            "plan": self.adaptive.plan,
+            "tally": self._tally.state_dict(),
+            "taken": self._taken,
+            "skipped": int(self._skipped),
+            "seconds": self._elapsed(),
+        }
+
+    def _elapsed(self) -> float:
+        return self._seconds + time.monotonic() - self._clock
+
+    def advance(self, step: Step, state: TrainState, item: Item, number: int) -> tuple[TrainState, Any, Any]:
+        epoch, before = len(self.history) + 1, state
+        if not self._announced:
+            self._announced = True
+            notify(self.hooks, EpochStart("train", epoch))
+        notify(self.hooks, BatchStart("train", epoch, number, item.batch))
+        state, logs = step(state, item.batch)
+        logs = dict(logs)
+        self._tally.add(logs.pop("sums", None) or _sums_from_means(logs), logs.get("nonfinite"))
+        self._taken, self._skipped = self._taken + 1, self._skipped + logs.get("nonfinite", 0)
+        self.position = item.after._replace(mark=None)
+        gradients = self.grad_fn and functools.partial(step_gradients, self.grad_fn, before, item.batch)
+        state = self._consult(BatchEnd("train", epoch, number, logs, state, gradients))
+
+        full = item.ends_epoch if self.steps_per_epoch is None else self._taken == self.steps_per_epoch
+        self.save_now = full or self._stopped or number == self.steps
+        if not self.save_now:
+            return state, logs, None
+        row = self._row(state, logs, epoch, number)
+        self.history = [*self.history, row]
+        state = self._consult(EpochEnd("train", epoch, row, tuple(self.history), state))
+        self._judge()
+        if self.best_step == number:
+            self.best_state = state
+        self._new_epoch()
+        return state, logs, lambda: row
+
+    def _row(self, state: TrainState, logs: dict[str, Any], epoch: int, number: int) -> Row:
+        values = self._tally.values()
+        if "loss" not in logs:
+            del values["loss"]
+        if self.validate is not None:
+            values |= {f"val_{name}": value for name, value in self.validate(state, epoch).items()}
+        if "learning_rate" in logs:
+            values["learning_rate"] = float(logs["learning_rate"])
+        if self._skipped:
+            values["nonfinite"] = int(self._skipped)
+        return {"epoch": epoch, "step": number, "time": self._elapsed(), **values}
+
+    def _consult(self, event: BatchEnd | EpochEnd) -> TrainState:
+        """The state that the hooks leave. Each sees that of the one before."""
+        for hook in self.hooks:
+            answer = hook(event)
+            self._stopped |= isinstance(answer, Stop)
+            event = replace(event, state=answer) if isinstance(answer, TrainState) else event
+        assert event.state is not None
+        return event.state
+
+    def _judge(self) -> None:
+        self.finished = self._stopped or (self.epochs is not None and len(self.history) >= self.epochs)
+        if self.monitor is not None:
+            best = scores.best_index(scores.scores(self.history, self.monitor), self.mode)
+            self.best_step = None if best is None else int(self.history[best]["step"])
+
+
+def _sums_from_means(logs: dict[str, Any]) -> Loss:
+    """For a step of the user's own: each number that it logs is taken for a mean over its weight."""
+    weight = torch.as_tensor(logs.get("weight", 1.0), dtype=torch.float64)
+    means = {name: value for name, value in history.scalars(logs).items() if name not in _STEPS_OWN}
+    return Loss(weight * logs.get("loss", 0.0), weight, None, {name: weight * x for name, x in means.items()})

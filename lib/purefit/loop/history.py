@@ -1,0 +1,68 @@
+"""A run's history file: JSON Lines that a resumed run cuts back to its checkpoint."""
+
+import json
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from purefit import tree
+from purefit.checkpoint import Directory
+from purefit.errors import RunFolderError
+
+NAME = "history.jsonl"
+_ROWS_AT_ONCE = 100  # reading a row makes the host wait for the device
+
+
+def read_history(run_dir: Directory) -> list[dict[str, Any]]:
+    """The rows so far. JSON has no NaN or infinity, so those are `None`."""
+    *whole_lines, _ = (Path(run_dir) / NAME).read_bytes().split(b"\n")
+    return [json.loads(line) for line in whole_lines]
+
+
+def scalars(logs: Any) -> dict[str, Any]:
+    """The single numbers in a tree of logs, by path."""
+    return {
+        path or "logs": leaf
+        for path, leaf in tree.flatten(logs).items()
+        if isinstance(leaf, (int, float)) or (isinstance(leaf, Tensor) and leaf.ndim == 0)
+    }
+
+
+class HistoryFile:
+    def __init__(self, folder: Path, length: int) -> None:
+        """Go on after the first `length` bytes. Later rows are those of steps that will be taken again."""
+        self.path = folder / NAME
+        self._unwritten: list[dict[str, Any]] = []
+        if self.path.is_symlink():
+            raise RunFolderError(f"{self.path} is a link, and a run writes nothing outside its folder")
+        if self.path.exists():
+            if self.path.stat().st_size < length:
+                warnings.warn(f"{self.path} has lost rows since the checkpoint was saved", stacklevel=2)
+                length = self.path.read_bytes().rfind(b"\n") + 1
+            if self.path.stat().st_size != length:
+                os.truncate(self.path, length)
+
+    def add(self, row: dict[str, Any]) -> None:
+        self._unwritten.append(row)
+        if len(self._unwritten) >= _ROWS_AT_ONCE:
+            self.flush()
+
+    def flush(self) -> int:
+        """Hand the rows to the system, and give the file's length."""
+        rows, self._unwritten = self._unwritten, []
+        lines = (json.dumps({name: _plain(value) for name, value in row.items()}) + "\n" for row in rows)
+        try:
+            with self.path.open("ab") as file:
+                file.write("".join(lines).encode())
+                return file.tell()
+        except OSError as error:
+            raise RunFolderError(f"cannot write {self.path}: {error}") from error
+
+
+def _plain(value: Any) -> Any:
+    value = value.item() if isinstance(value, Tensor) else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value

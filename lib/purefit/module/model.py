@@ -1,0 +1,107 @@
+"""A model as two trees and a pure function, and wrappers that make one model from another."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purefit import tree
+from purefit.random import Key
+from purefit.tree import Pattern, Tree
+
+HELD = "_held_statistics"  # the keyword by which `freeze` tells a module which of its buffers are frozen
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A model, made by hand or by `from_module`.
+
+    Attributes:
+        params: What the optimizer changes.
+        buffers: What the model reads besides: running statistics, frozen weights.
+        apply: `(params, buffers, key, /, *args, train, **kwargs) -> (output, buffers)`, a pure function.
+        state_names: From a module, the path of the leaf behind each name in its `state_dict`.
+    """
+
+    params: Tree = field(repr=False)
+    buffers: Tree = field(repr=False)
+    apply: Callable[..., tuple[Any, Tree]]
+    state_names: Mapping[str, str] | None = field(default=None, repr=False)
+
+    def replace(self, **changes: Any) -> "Model":
+        """A model with other values in the named fields."""
+        return dataclasses.replace(self, **changes)
+
+    def to(self, device: torch.device | str) -> "Model":
+        """This model on `device`."""
+        params, buffers = tree.to_device((self.params, self.buffers), device)
+        return self.replace(params=params, buffers=buffers)
+
+
+def freeze(model: Model, pattern: Pattern) -> Model:
+    """Move the parameters that `pattern` picks (see `pf.tree.match`) to the buffers, under their paths.
+
+    Buffers that it picks stop changing. A module's norm layers among them use their running statistics, in
+    training too.
+    """
+    buffers = {} if model.buffers is None else model.buffers
+    if not isinstance(buffers, dict):
+        raise TypeError(f"freeze needs a model whose buffers are a dict, not a {type(buffers).__name__}")
+    flat_buffers = tree.flatten(buffers)
+    picked = tree.match({**tree.flatten(model.params), **flat_buffers}, pattern)
+    frozen, trained = tree.split(model.params, picked.__contains__)
+    moved, paths = tree.flatten(frozen), tree.map_with_path(lambda path, _: path, frozen)
+    if clashes := moved.keys() & flat_buffers.keys():
+        raise ValueError(f"{sorted(clashes)} name both parameters and buffers; rename one of each")
+    is_held = tree.map_with_path(lambda path, _: path in picked, buffers)
+    held = frozenset(picked - moved.keys())
+
+    def apply(params: Tree, buffers: Tree, key: Key, /, *args: Any, **kwargs: Any) -> Any:
+        own = {name: value for name, value in buffers.items() if name not in moved}
+        whole = tree.merge(params, tree.map(lambda path: buffers[path], paths))
+        if model.state_names is not None:
+            kwargs = {**kwargs, HELD: held | kwargs.get(HELD, frozenset())}
+        output, changed = model.apply(whole, own, key, *args, **kwargs)
+        changed = tree.map(lambda hold, old, new: old if hold else new, is_held, own, changed or own)
+        return output, {**buffers, **changed}
+
+    return model.replace(params=trained, buffers={**buffers, **moved}, apply=apply)
+
+
+def normalize_input(
+    model: Model, mean: float | Sequence[float] | Tensor, std: float | Sequence[float] | Tensor, axis: int = 1
+) -> Model:
+    """Give the model `(x - mean) / std` for its first input `x`, which may be an integer image.
+
+    A sequence has one value for each position along `axis`. The model's trees stay as they are.
+    """
+    means, stds = (torch.as_tensor(x, dtype=torch.float64).flatten().tolist() for x in (mean, std))
+    if not all(value > 0 for value in stds):
+        raise ValueError(f"std must be above zero, and {stds} is not")
+    dtype = floating_dtype(model)
+
+    def along_axis(values: list[float], x: Tensor) -> Tensor | float:
+        if len(values) == 1:
+            return values[0]
+        if x.shape[axis] != len(values):
+            raise ValueError(
+                f"there are {len(values)} means or deviations for axis {axis} of {list(x.shape)}"
+            )
+        return x.new_tensor(values).reshape(-1, *[1] * (x.ndim - axis % x.ndim - 1))
+
+    def apply(params: Tree, buffers: Tree, key: Key, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        x = x if x.is_floating_point() else x.to(dtype)
+        return model.apply(
+            params, buffers, key, (x - along_axis(means, x)) / along_axis(stds, x), *args, **kwargs
+        )
+
+    return model.replace(apply=apply)
+
+
+def floating_dtype(model: Model) -> torch.dtype:
+    """The dtype that the model computes in."""
+    leaves = tree.leaves((model.params, model.buffers))
+    return next((leaf.dtype for leaf in leaves if leaf.is_floating_point()), torch.get_default_dtype())

@@ -1,0 +1,39 @@
+"""Global generators under a seed, for code that draws from them and cannot be handed a key."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def derive(*parts: int | str) -> int:
+    """A seed that is unrelated to that of any other `parts`."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def reseed(seed: int) -> None:
+    """Seed the generators of Python, NumPy and torch on the CPU. Use it inside `seeded`."""
+    random.seed(seed)
+    np.random.seed([seed & 0xFFFFFFFF, seed >> 32])
+    torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators, with that of a CUDA `device`, and put their states back afterwards."""
+    on_gpu = device is not None and device.type == "cuda"
+    generators = [torch.default_generator]
+    generators += [torch.cuda.default_generators[device.index]] if device is not None and on_gpu else []
+    python, numpy, states = random.getstate(), np.random.get_state(), [one.get_state() for one in generators]
+    try:
+        reseed(seed)
+        generators[-1].manual_seed(seed)
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
