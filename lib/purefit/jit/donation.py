@@ -35,10 +35,8 @@ def in_place(fn: Callable[..., Any]) -> Callable[..., tuple[Any, ...] | None]:
     """`fn`, with the new state written over its first argument. Gives what `fn` returned beside it."""
 
     def overwrite(state: Tree, *args: Any, **kwargs: Any) -> tuple[Any, ...] | None:
-        result: Any = fn(state, *args, **kwargs)
-        alone = type(result) is not tuple or (
-            type(state) is tuple and optree.tree_structure(result) == optree.tree_structure(state)
-        )
+        result = fn(state, *args, **kwargs)
+        alone = type(result) is not tuple or (type(state) is tuple and _same_form(result, state))
         new_state, rest = (result, None) if alone else (result[0], result[1:])
         # A result may be a view of the old state, so all is read, and checked, before anything is written.
         safe = _separator(state)
@@ -55,6 +53,10 @@ def in_place(fn: Callable[..., Any]) -> Callable[..., tuple[Any, ...] | None]:
         return rest
 
     return overwrite
+
+
+def _same_form(one: Tree, other: Tree) -> bool:
+    return optree.tree_structure(one) == optree.tree_structure(other)
 
 
 def _write(old: Tensor, new: Tensor) -> None:

@@ -1,0 +1,34 @@
+"""The manual's Python examples run, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import poutyne
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text("utf-8"), {"__name__": "manual"}
+    for example in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        exec(compile(example, str(page), "exec"), names)
+    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub(r"```.*?```", "", text, flags=re.DOTALL)):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_poutyne_page_has_every_public_method():
+    page = (ROOT / "docs" / "poutyne.md").read_text("utf-8")
+    assert [name for name in vars(poutyne.Model) if name[0] != "_" and f"`{name}`" not in page] == []
+
+
+def test_the_poutyne_tables_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, names = (ROOT / "docs" / "poutyne.md").read_text("utf-8"), {}
+    spellings = re.findall(r"^\| `.*` \| `(.*)` \|$", page, re.MULTILINE)
+    assert len(spellings) == page.count("\n| `") - 1  # all but the header
+    exec("\n".join([re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], *spellings]), names)
+    assert names["missing"] == names["unexpected"] == [] and names["state"].step == 1
