@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -24,12 +25,14 @@ def map_parts(fn: Callable[..., Any], batch: Any, *others: Any) -> Any:
     if isinstance(batch, _ROWS) or _is_text_column(batch):
         return fn(batch, *others)
     if isinstance(batch, (list, tuple)):
+        if any(len(other) != len(batch) for other in others):
+            raise DataError("cannot join batches whose lists differ in length; make each list one tensor")
         children = [map_parts(fn, *group) for group in zip(batch, *others, strict=True)]
         return type(batch)(*children) if hasattr(batch, "_fields") else type(batch)(children)
     if isinstance(batch, Mapping):
         values = {name: map_parts(fn, batch[name], *(other[name] for other in others)) for name in batch}
-        if type(batch) is dict or not hasattr(batch, "__setitem__"):
-            return values
+        if type(batch) is dict or not isinstance(batch, (dict, UserDict)):
+            return values  # a copy of any other mapping may share its items with the original
         mapping: Any = copy.copy(batch)  # a subclass's constructor may take anything
         for name, value in values.items():
             mapping[name] = value
@@ -51,9 +54,24 @@ def _is_text_column(part: Any) -> bool:
 
 def parts(batch: Any) -> list[Any]:
     """The parts that `map_parts` visits."""
-    found: list[Any] = []
-    map_parts(lambda part: (found.append(part), part)[1], batch)  # type: ignore[func-returns-value]
-    return found
+    if isinstance(batch, _ROWS) or _is_text_column(batch):
+        return [batch]
+    if isinstance(batch, (list, tuple)):
+        children = batch
+    elif isinstance(batch, Mapping):
+        children = [batch[name] for name in batch]
+    elif dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        children = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
+    else:
+        return [batch]
+    return [part for child in children for part in parts(child)]
+
+
+def from_numpy(array: np.ndarray) -> Tensor:
+    """A numeric array as a tensor, copied only where torch cannot use its memory."""
+    if array.flags.carray and array.dtype.isnative and min(array.strides, default=0) >= 0:
+        return torch.from_numpy(array)
+    return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
 
 
 def map_tensors(fn: Callable[[Tensor], Tensor], batch: Any) -> Any:
@@ -64,9 +82,12 @@ def map_tensors(fn: Callable[[Tensor], Tensor], batch: Any) -> Any:
             return fn(part)
         if isinstance(part, PackedSequence):
             data = fn(part.data)
-            return PackedSequence(data, *part[1:]).to(device=data.device)
+            orders = [None if order is None else order.to(data.device) for order in part[2:]]
+            return PackedSequence(data, part.batch_sizes, *orders)
+        if isinstance(part, np.ndarray) and torch.compiler.is_compiling():  # Dynamo cannot read the flags
+            return fn(torch.from_numpy(part))
         if isinstance(part, np.ndarray) and part.dtype.kind in "biufc":
-            return fn(torch.from_numpy(np.require(part, requirements=["C", "W"])))
+            return fn(from_numpy(part))
         return part
 
     return map_parts(convert, batch)
@@ -85,13 +106,17 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 def row_counts(batch: Any) -> list[int]:
     """The different lengths of the first axes in `batch`. Scalars and text have none."""
-    counts = []
+    counts: list[int] = []
     for part in parts(batch):
         if isinstance(part, PackedSequence):
-            counts.append(int(part.batch_sizes[0]))
+            count = int(part.batch_sizes[0])
         elif isinstance(part, (Tensor, np.ndarray)) and part.ndim > 0:
-            counts.append(part.shape[0])
-    return sorted(set(counts))
+            count = part.shape[0]
+        else:
+            continue
+        if not any(count == other for other in counts):  # a set would fix a compiled step to one size
+            counts.append(count)
+    return sorted(counts) if len(counts) > 1 else counts
 
 
 def batch_size(batch: Any) -> int:
@@ -114,9 +139,9 @@ def take(batch: Any, rows: Tensor, size: int) -> Any:
         if isinstance(part, PackedSequence):
             sequences = rnn.unpack_sequence(part)
             return rnn.pack_sequence([sequences[row] for row in rows.tolist()], enforce_sorted=False)
-        if isinstance(part, Tensor) and part.ndim > 0:
+        if isinstance(part, Tensor) and part.shape[:1] == (size,):
             return part.detach().index_select(0, rows.to(part.device))
-        if isinstance(part, np.ndarray) and part.ndim > 0:
+        if isinstance(part, np.ndarray) and part.shape[:1] == (size,):
             return map_tensors(lambda tensor: tensor, part[rows.numpy()])
         if _is_text_column(part) and len(part) == size:
             return [part[row] for row in rows.tolist()]
@@ -132,13 +157,13 @@ def concatenate(batches: Sequence[Any]) -> Any:
         first = found[0]
         if isinstance(first, PackedSequence):
             return rnn.pack_sequence([x for part in found for x in rnn.unpack_sequence(part)], False)
-        if isinstance(first, Tensor) and first.ndim > 0:
+        if isinstance(first, (Tensor, np.ndarray)) and first.ndim > 0:
             if len(shapes := {tuple(part.shape[1:]) for part in found}) > 1:
                 raise DataError(
                     f"cannot join outputs whose examples have the shapes {sorted(shapes)}; "
                     "pad them, or take them batch by batch from pf.predictions"
                 )
-            return torch.cat(found)
+            return torch.cat(found) if isinstance(first, Tensor) else np.concatenate(found)
         if _is_text_column(first):
             return [text for part in found for text in part]
         return None if first is None else list(found)

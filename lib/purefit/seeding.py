@@ -17,7 +17,7 @@ def derive(*parts: int | str) -> int:
 def reseed(seed: int) -> None:
     """Seed the generators of Python, NumPy and torch on the CPU. Use it inside `seeded`."""
     random.seed(seed)
-    np.random.seed([seed & 0xFFFFFFFF, seed >> 32])
+    np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])  # without the 1, it would draw what Python draws
     torch.default_generator.manual_seed(seed)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from purefit import nested
 from purefit.errors import CheckpointError
 
 
@@ -21,9 +22,8 @@ def encode(value: Any, tensors: list[Tensor]) -> Any:
     if isinstance(value, Tensor):
         return stored("tensor", value)
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
-        return stored(
-            "array" if isinstance(value, np.ndarray) else "scalar", torch.from_numpy(np.array(value))
-        )
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        return stored(kind, nested.from_numpy(np.array(value)))
     if isinstance(value, bytes):
         return stored("bytes", torch.from_numpy(np.frombuffer(value, np.uint8).copy()))
     if isinstance(value, float) and not math.isfinite(value):

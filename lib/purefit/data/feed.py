@@ -46,7 +46,8 @@ def feed(
                 f"the data has no batches for epoch {start.epoch + 1}: a generator can be read only once. "
                 "Pass something that can be iterated again, such as a list or a DataLoader"
                 if start.epoch
-                else "there are no batches: the data is empty, or is a generator that is already spent"
+                else "there are no batches: the data is empty, drop_last leaves nothing of it, "
+                "or it is a generator that is already spent"
             )
         while window is not None:
             given, done = given + 1, done + len(window)
@@ -63,4 +64,5 @@ def _windows(shares: Iterator[Share], size: int, device: torch.device) -> Iterat
 
 
 def on_device(batch: Any, device: torch.device) -> Any:
-    return batch if device.type == "cpu" else nested.to_device(batch, device)
+    """On the CPU too, so that a step gets tensors for arrays wherever it runs."""
+    return nested.to_device(batch, device)

@@ -17,6 +17,8 @@ from purefit import nested, random
 from purefit.errors import DataError
 from purefit.tree import Tree
 
+_HASHED_BYTES, _CHUNK_BYTES = 2**30, 2**22
+
 
 @dataclass(frozen=True)
 class Batches:
@@ -60,17 +62,39 @@ def epoch_orders(size: int, seed: int) -> Callable[[int], Tensor]:
 
 
 def fingerprint(batch: Any) -> str:
-    """A short hash of the tensors, arrays, numbers and text in a nested batch."""
+    """A short hash of the tensors, arrays, numbers and text in a nested batch.
+
+    Of an array above 1 GiB, evenly spaced rows stand for the whole.
+    """
     digest = hashlib.sha256()
-    for part in nested.parts(nested.map_tensors(lambda tensor: tensor, batch)):
-        part = part.data if isinstance(part, PackedSequence) else part
-        if isinstance(part, Tensor):
-            digest.update(f"{part.dtype}{list(part.shape)}".encode())
-            flat = part.detach().to_dense().reshape(-1).cpu().contiguous()
-            digest.update(flat.view(torch.uint8).numpy().data if len(flat) else b"")
-        elif isinstance(part, (int, float, str, bytes, list, tuple, np.generic)):
-            digest.update(repr(part).encode())
+    for piece in _pieces(batch):
+        digest.update(piece)
     return digest.hexdigest()[:16]
+
+
+def _pieces(batch: Any) -> Iterator[Any]:
+    for part in nested.parts(batch):
+        if isinstance(part, PackedSequence):
+            yield from _pieces(tuple(part))
+        elif isinstance(part, np.ndarray) and part.dtype.kind not in "biufc":
+            yield from _pieces(part.tolist())
+        elif isinstance(part, (Tensor, np.ndarray)):
+            yield from _array_pieces(part.detach().to_dense() if isinstance(part, Tensor) else part)
+        elif isinstance(part, (int, float, np.generic)):
+            yield f"{part},".encode()
+        elif isinstance(part, (str, bytes, list, tuple)):
+            yield repr(part).encode()
+
+
+def _array_pieces(array: Tensor | np.ndarray) -> Iterator[Any]:
+    """A few rows at a time, so that a memory-mapped file is never in memory as a whole."""
+    rows = array[:: array.nbytes // _HASHED_BYTES + 1] if array.ndim else array[None]
+    step = max(1, _CHUNK_BYTES // max(1, rows[:1].nbytes))
+    for start in range(0, max(1, len(rows)), step):
+        chunk = nested.to_device(rows[start : start + step], torch.device("cpu"))
+        if start == 0:
+            yield f"{chunk.dtype}{list(array.shape)}".encode()
+        yield chunk.new_empty(chunk.numel()).copy_(chunk.reshape(-1)).view(torch.uint8).numpy().data
 
 
 def batches(
@@ -90,7 +114,8 @@ def batches(
         if part is not None and not (isinstance(part, (list, tuple)) or nested.row_counts(part)):
             raise DataError(
                 f"each part of the data must be a tensor, an array or a list of strings, with one row for "
-                f"each example, but one is the {type(part).__name__} {part!r:.40}"
+                f"each example, but one is the {type(part).__name__} {part!r:.40}. "
+                "Convert tables and lists of numbers with np.asarray"
             )
     sizes = [nested.batch_size(part) for part in nested.parts(data) if part is not None]
     if len(set(sizes)) > 1:
@@ -110,7 +135,12 @@ def batches(
         return nested.take(data, rows(epoch, index), size)
 
     def describe() -> dict[str, Any]:
-        settings = {"batch_size": batch_size, "seed": seed, "shuffle": shuffle, "drop_last": drop_last}
+        settings = {
+            "batch_size": int(batch_size),
+            "seed": int(seed),
+            "shuffle": shuffle,
+            "drop_last": drop_last,
+        }
         return {"examples": size, "fingerprint": fingerprint(data), **settings}
 
     return Batches(load, size // batch_size if drop_last else -(-size // batch_size), describe, rows, shuffle)

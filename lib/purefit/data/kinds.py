@@ -23,6 +23,7 @@ DEFAULT_BATCH_SIZE = 32
 
 def of_batches(batches: Iterable[Any] | Source, seed: int = 0, *, whole: bool = False) -> Source:
     """The source behind an iterable of batches."""
+    seed = int(seed)
     if isinstance(batches, Source):
         return batches
     if isinstance(batches, Batches):
@@ -39,15 +40,23 @@ def of_batches(batches: Iterable[Any] | Source, seed: int = 0, *, whole: bool = 
         loaders.refuse_own_sharding(batches)
         if loaders.can_seek(batches):
             return loaders.LoaderSource(batches, seed, whole=whole)
-        if whole and batches.drop_last:
-            raise DataError("this loader would drop its last examples; make it with drop_last=False")
-    if not isinstance(batches, Iterable) or isinstance(batches, (str, bytes)):
-        raise DataError(f"a {type(batches).__name__} is not data: pass arrays, a Dataset, or batches")
+        if whole:
+            loaders.refuse_dropping(batches)
+    name = type(batches).__name__
+    if hasattr(batches, "__array__") and not isinstance(batches, (Tensor, np.ndarray)):
+        raise DataError(f"a {name} is not batches: convert it with np.asarray, or wrap it in a Dataset")
+    if not isinstance(batches, Iterable) or isinstance(batches, (str, bytes, Mapping)):
+        raise DataError(
+            f"a {name} is not batches: make them from arrays with pf.data.batches, "
+            "or from a Dataset with a DataLoader"
+        )
     return StreamSource(batches, seed)
 
 
 def _is_arrays(data: Any) -> bool:
-    is_record = dataclasses.is_dataclass(data) and not isinstance(data, (Batches, Dataset, Iterable))
+    is_record = dataclasses.is_dataclass(data) and not (
+        hasattr(data, "__getitem__") or hasattr(data, "__iter__")
+    )
     return is_record or isinstance(data, (Tensor, np.ndarray, tuple, Mapping))
 
 
@@ -88,15 +97,15 @@ def source(
         shuffle = training if shuffle is None else shuffle
         return IndexedSource(indexed.batches(data, size, seed, shuffle=shuffle, drop_last=drop_last))
     if is_dataset(data):
-        if hasattr(data, "__len__") and len(data) == 0:
+        if not isinstance(data, IterableDataset) and hasattr(data, "__len__") and len(data) == 0:
             raise DataError("the data set is empty")
         ordered = isinstance(data, IterableDataset) or options.keys() & {"sampler", "batch_sampler"}
         defaults: dict[str, Any] = {"shuffle": training and not ordered if shuffle is None else shuffle}
-        defaults |= {} if "batch_sampler" in options else {"batch_size": size}
+        defaults |= {} if "batch_sampler" in options and batch_size is None else {"batch_size": size}
         options = defaults | options
         options.update({} if training else {"drop_last": False})
         data = DataLoader(data, **options)
-    elif batch_size is not None or shuffle or options:
+    elif (batch_size is not None or shuffle or options) and not hasattr(data, "__array__"):
         raise ConfigError(
             f"a {type(data).__name__} is taken for ready batches, so batch_size, shuffle and loader "
             "do not apply. Arrays go in a tuple, as in (x, y)"

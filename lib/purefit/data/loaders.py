@@ -5,6 +5,7 @@ batches, with the global generators seeded anew for each example, so that no wor
 """
 
 import functools
+import itertools
 import signal
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from torch.utils import data
 
 from purefit import seeding
 from purefit.data.indexed import fingerprint
-from purefit.data.source import Position, Share, own_rows
+from purefit.data.source import Position, Share, own_rows, shard
 from purefit.distributed import Filler
 from purefit.errors import DataError
 
@@ -28,20 +29,30 @@ _KEPT = (
     "persistent_workers",
 )
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_DESCRIBED_BATCHES = 100  # planning a whole epoch of a large data set takes seconds
 
 
 def can_seek(loader: data.DataLoader[Any]) -> bool:
-    """Whether the loader does no more than fetch and collate what its batch sampler lists."""
-    sampler = loader.batch_sampler
+    """Whether the loader does no more than fetch and collate what its samplers list."""
+    sampler = next(one for one in _samplers(loader) if type(one) is not data.BatchSampler)
     return (
         type(loader).__iter__ is data.DataLoader.__iter__
         and not isinstance(loader.dataset, data.IterableDataset)
-        and isinstance(sampler.sampler if type(sampler) is data.BatchSampler else sampler, Sized)
+        and isinstance(sampler, Sized)
     )
 
 
 def _samplers(loader: data.DataLoader[Any]) -> list[Any]:
-    return [loader.batch_sampler, getattr(loader.batch_sampler, "sampler", loader.sampler)]
+    """The sampler that the loader reads, and those that it wraps."""
+    chain = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
+    while (inner := getattr(chain[-1], "sampler", None)) is not None:
+        chain.append(inner)
+    return chain
+
+
+def refuse_dropping(loader: data.DataLoader[Any]) -> None:
+    if any(getattr(one, "drop_last", False) for one in _samplers(loader)):
+        raise DataError("this loader would drop its last examples; make it with drop_last=False")
 
 
 def refuse_own_sharding(loader: data.DataLoader[Any]) -> None:
@@ -53,12 +64,7 @@ def refuse_own_sharding(loader: data.DataLoader[Any]) -> None:
 
 
 def loader_shuffles(loader: data.DataLoader[Any]) -> bool | None:
-    batcher, sampler = _samplers(loader)
-    if isinstance(loader.dataset, data.IterableDataset) or type(batcher) not in (
-        data.BatchSampler,
-        type(None),
-    ):
-        return None
+    sampler = next(one for one in _samplers(loader) if type(one) is not data.BatchSampler)
     if isinstance(sampler, data.DistributedSampler):
         return sampler.shuffle
     if isinstance(sampler, (data.SequentialSampler, list, tuple, range)):
@@ -73,10 +79,15 @@ def at_epoch(loader: Any, seed: int, epoch: int) -> Iterator[None]:
     for part in parts:
         if hasattr(part, "set_epoch"):
             part.set_epoch(epoch)
-    found = [getattr(part, "generator", None) for part in parts]
-    states = {one: one.get_state() for one in found if isinstance(one, torch.Generator)}
-    for generator in states:
-        generator.manual_seed(seeding.derive(seed, epoch, generator.initial_seed()))
+    own_seeds: dict[torch.Generator, int] = {}
+    for part in parts:
+        if isinstance(generator := getattr(part, "generator", None), torch.Generator):
+            # torchdata's sampler makes one from the global generator, which differs by process and rank.
+            made_up = isinstance(part, data.Sampler) and type(part).__module__.startswith("torchdata.")
+            own_seeds.setdefault(generator, 0 if made_up else generator.initial_seed())
+    states = {generator: generator.get_state() for generator in own_seeds}
+    for generator, own_seed in own_seeds.items():
+        generator.manual_seed(seeding.derive(seed, epoch, own_seed))
     try:
         yield
     finally:
@@ -86,21 +97,36 @@ def at_epoch(loader: Any, seed: int, epoch: int) -> Iterator[None]:
 
 class _Job(NamedTuple):
     seed: int
+    epoch: int
     first_row: int  # of the whole batch, so that an example is the same on any number of ranks
     keys: list[Any]
 
 
 class _Fetcher(data.Dataset[Any]):
-    def __init__(self, dataset: data.Dataset[Any], collate: Callable[[list[Any]], Any]) -> None:
-        self.dataset, self.collate = dataset, collate
+    def __init__(self, loader: data.DataLoader[Any], seed: int) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate, self._batched = loader.collate_fn, loader.batch_sampler is not None
+        self._seed, self.epoch = seed, 0
 
     def __getitem__(self, job: Any) -> Any:
+        # A persistent worker has its own copy of the data set, which only the jobs can reach.
+        if job.epoch != self.epoch and hasattr(self.dataset, "set_epoch"):
+            self.epoch = job.epoch
+            with seeding.seeded(seeding.derive(self._seed, job.epoch)):
+                self.dataset.set_epoch(job.epoch)
         with seeding.seeded(job.seed):
-            examples = []
-            for row, key in enumerate(job.keys, job.first_row):
-                seeding.reseed(seeding.derive(job.seed, row))
-                examples.append(self.dataset[key])
-            return self.collate(examples)
+            return self._collate(self._examples(job) if self._batched else self.dataset[job.keys[0]])
+
+    def _examples(self, job: _Job) -> Any:
+        several = getattr(self.dataset, "__getitems__", None)
+        examples: list[Any] = []
+        for row, key in enumerate(job.keys, job.first_row):
+            seeding.reseed(seeding.derive(job.seed, row))
+            found = several([key]) if several else [self.dataset[key]]
+            if several and not (isinstance(found, list) and len(found) == 1):  # it collates by itself
+                return several(job.keys)
+            examples += found
+        return examples
 
 
 class _Jobs:
@@ -116,7 +142,7 @@ class _Jobs:
 def _start_worker(users_own: Callable[[int], None] | None, number: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the main one saves
     if (worker := data.get_worker_info()) is not None and isinstance(worker.dataset, _Fetcher):
-        vars(worker)["dataset"] = worker.dataset.dataset  # the one that the user's code expects there
+        object.__setattr__(worker, "dataset", worker.dataset.dataset)  # the user's code expects its own there
     if users_own is not None:
         users_own(number)
 
@@ -131,16 +157,19 @@ class LoaderSource:
     def __init__(self, loader: data.DataLoader[Any], seed: int, *, whole: bool = False) -> None:
         """With `whole`, as evaluation needs it, no batch is dropped and a plain shuffle is undone."""
         self._loader, self._seed = loader, seed
-        self._batcher: Any = loader.batch_sampler
-        if whole and type(self._batcher) is data.BatchSampler:
-            self._batcher = data.BatchSampler(
-                _in_order(self._batcher.sampler), self._batcher.batch_size, False
-            )
+        self._batched = loader.batch_sampler is not None  # or each item of the data set is a batch
+        self._batcher: Any = (
+            loader.batch_sampler if self._batched else data.BatchSampler(loader.sampler, 1, False)
+        )
+        if whole:
+            if not self._batched or type(self._batcher) is not data.BatchSampler:
+                refuse_dropping(loader)
+            self._batcher = _in_order(self._batcher)
         self.per_epoch: int | None = len(self._batcher)
         self.shuffles = loader_shuffles(loader)
-        self._jobs = _Jobs()
+        self._jobs, self._fetcher = _Jobs(), _Fetcher(loader, seed)
         self._fetch = data.DataLoader(
-            _Fetcher(loader.dataset, loader.collate_fn),
+            self._fetcher,
             batch_size=None,
             sampler=self._jobs,
             collate_fn=_as_it_is,
@@ -149,51 +178,66 @@ class LoaderSource:
             **{name: getattr(loader, name) for name in _KEPT},
         )
 
-    def _plan(self, epoch: int) -> list[list[Any]]:
+    def _plan(self, epoch: int, limit: int | None = None) -> list[list[Any]]:
         with seeding.seeded(seeding.derive(self._seed, epoch)), at_epoch(self._loader, self._seed, epoch):
-            return [keys.tolist() if hasattr(keys, "tolist") else list(keys) for keys in self._batcher]
+            self._fetcher.epoch = epoch
+            planned = itertools.islice(self._batcher, limit)
+            return [keys.tolist() if hasattr(keys, "tolist") else list(keys) for keys in planned]
 
     def read(self, start: Position, marked: bool) -> Iterator[Share]:
         plan = self._plan(start.epoch)
 
         def job(index: int) -> _Job:
             rows = own_rows(len(plan[index]))[0].tolist()
-            return _Job(
-                seeding.derive(self._seed, start.epoch, index), rows[0], [plan[index][row] for row in rows]
-            )
+            seed = seeding.derive(self._seed, start.epoch, index)
+            return _Job(seed, start.epoch, rows[0], [plan[index][row] for row in rows])
 
         numbers = range(start.done, len(plan))
         if not numbers:
             return
         self._jobs.current = map(job, numbers)
         for batch, index in zip(self._fetch, numbers, strict=True):
+            if not self._batched:
+                yield Share(shard(batch))
+                continue
             keys, counts = job(index).keys, own_rows(len(plan[index]))[1]
             indices = torch.tensor(keys) if all(hasattr(key, "__index__") for key in keys) else None
             yield Share(batch if counts else Filler(batch), indices)
 
     def describe(self) -> dict[str, Any]:
-        plan = self._plan(0)
-        if plan != self._plan(0):
+        plan, dataset = self._plan(0, _DESCRIBED_BATCHES), self._loader.dataset
+        if fingerprint(plan) != fingerprint(self._plan(0, _DESCRIBED_BATCHES)):
             raise DataError(
                 "the loader's sampler gives other batches each time, even under one seed, so a run could "
                 "not be resumed or shared among ranks. Have it draw from a global generator, "
                 "or give it set_epoch(epoch)"
             )
-        dataset = self._loader.dataset
-        if isinstance(dataset, data.TensorDataset):
-            sample: Any = dataset.tensors
-        else:  # reading it all could take hours
-            fetcher = _Fetcher(dataset, self._loader.collate_fn)
-            sample = [fetcher[_Job(0, 0, keys)] for keys in plan[:: max(1, len(plan) // 2)][:3]]
+        if (sample := self._sample(plan)) != self._sample(plan):
+            raise DataError(
+                "the data set gives other examples each time, even under one seed, so a run could not be "
+                "resumed or shared among ranks. Have it draw from the global generator of torch, NumPy or "
+                "random, or seed its own from one of those in __getitem__"
+            )
         return {
-            "batches": len(plan),
-            "order": fingerprint(repr(plan)),
-            "fingerprint": fingerprint(sample),
+            "examples": len(dataset) if isinstance(dataset, Sized) else None,
+            "batches": self.per_epoch,
+            "order": fingerprint([[len(keys), keys] for keys in plan]),
+            "fingerprint": fingerprint([sample, isinstance(dataset, data.TensorDataset) and dataset.tensors]),
             "seed": self._seed,
         }
 
+    def _sample(self, plan: list[list[Any]]) -> str:
+        """The fingerprint of three batches, since reading them all could take hours."""
+        chosen, sampler = plan[:3], getattr(self._batcher, "sampler", None)
+        if plan and type(sampler) is data.SequentialSampler and type(self._batcher) is data.BatchSampler:
+            last = len(sampler) - len(plan[0])
+            chosen = [[first + key for key in plan[0]] for first in (0, last // 2, last)]
+        return fingerprint([self._fetcher[_Job(0, 0, 0, keys)] for keys in chosen])
+
 
 def _in_order(sampler: Any) -> Any:
+    if type(sampler) is data.BatchSampler:
+        return data.BatchSampler(_in_order(sampler.sampler), sampler.batch_size, False)
     if type(sampler) is data.SubsetRandomSampler:
         return sampler.indices
     if (
@@ -201,5 +245,5 @@ def _in_order(sampler: Any) -> Any:
         and not sampler.replacement
         and len(sampler) == len(sampler.data_source)
     ):
-        return range(len(sampler))
+        return data.SequentialSampler(sampler.data_source)
     return sampler

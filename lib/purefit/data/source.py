@@ -9,6 +9,7 @@ from torch import Tensor
 from purefit import distributed, nested
 from purefit.data.indexed import Batches
 from purefit.distributed import Filler
+from purefit.errors import DataError
 
 
 class Position(NamedTuple):
@@ -54,7 +55,14 @@ def shard(batch: Any) -> Any:
     is_window = isinstance(batch, list) and all(isinstance(part, (tuple, list, dict)) for part in batch)
     if is_window and len(nested.row_counts(batch)) > 1:
         return [shard(micro_batch) for micro_batch in batch]
-    size = nested.batch_size(batch)
+    try:
+        size = nested.batch_size(batch)
+    except DataError:
+        raise DataError(
+            "cannot share a batch among ranks: its tensors must all have one row for each example, and their "
+            f"first axes have the lengths {nested.row_counts(batch)}. "
+            "A DataLoader over an indexed Dataset is shared before it is collated, and has no such limit"
+        ) from None
     rows, counts = own_rows(size)
     return nested.take(batch, rows, size) if counts else Filler(nested.take(batch, rows, size))
 

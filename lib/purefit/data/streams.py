@@ -4,12 +4,12 @@ import copy
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 from torch.utils import data
 
-from purefit import seeding
+from purefit import distributed, seeding
 from purefit.data import loaders
 from purefit.data.indexed import fingerprint
 from purefit.data.source import Position, Share, shard
@@ -25,6 +25,14 @@ def _keeper_of_state(stream: Any) -> Any:
     if isinstance(stream, data.DataLoader) and isinstance(stream.dataset, data.IterableDataset):
         return _keeper_of_state(stream.dataset) if stream.num_workers == 0 else None  # workers advance copies
     return None
+
+
+def _require_same_on_all_ranks(batch: Any) -> None:
+    if len(set(distributed.gather(fingerprint(batch)))) > 1:
+        raise DataError(
+            "the ranks read different batches from the stream. Give each the whole of it, with one seed: "
+            "purefit shares each batch among them"
+        )
 
 
 class StreamSource:
@@ -48,15 +56,9 @@ class StreamSource:
         def under_seed(place: int | str) -> Any:
             return seeding.seeded(seeding.derive(self._seed, epoch, place))
 
-        # A stream that saves its own state also saves its generators, which must then run on undisturbed.
-        with (
-            loaders.at_epoch(self._stream, self._seed, epoch)
-            if self._keeper is not self._stream
-            else nullcontext()
-        ):
+        with ExitStack() as stack:
             with under_seed("start"):
-                if self._keeper is self._stream and hasattr(self._stream, "set_epoch"):
-                    self._stream.set_epoch(epoch)
+                stack.enter_context(loaders.at_epoch(self._stream, self._seed, epoch))
                 if state is not None:
                     self._keeper.load_state_dict(copy.deepcopy(state))
                 iterator = iter(self._stream)
@@ -65,20 +67,36 @@ class StreamSource:
                     batch = next(iterator, _END)
                 if batch is _END:
                     return
+                if index == first and distributed.world().size > 1:
+                    _require_same_on_all_ranks(batch)
                 yield batch
 
     def read(self, start: Position, marked: bool) -> Iterator[Share]:
         mark = start.mark or {}
+        if mark.get("ended"):
+            self._keeper.load_state_dict(copy.deepcopy(mark["state"]))
+            return
         if "state" in mark:
             batches = self._draw(start.epoch, start.done, mark["state"])
-        else:
+        elif mark:
             batches = self._draw(start.epoch)
-            if mark:
-                self._fast_forward(batches, start)
-            elif start.done:  # an earlier call in this process stopped here, and has moved the stream itself
-                return
-        for batch in batches:
-            yield Share(shard(batch), None, self._mark(batch) if marked else None)
+            self._fast_forward(batches, start)
+        # With no mark, `done` batches were read by an earlier call in this process.
+        elif isinstance(self._stream, Iterator):
+            batches = self._draw(start.epoch, start.done)
+        elif start.done and (self._keeper is not None or start.done == self.per_epoch):
+            return
+        else:
+            batches = itertools.islice(self._draw(start.epoch), start.done, None)
+        shares = (Share(shard(batch), None, self._mark(batch) if marked else None) for batch in batches)
+        inside_loader = self._keeper is not None and self._keeper is not self._stream
+        yield from self._noting_the_end(shares) if marked and inside_loader else shares
+
+    def _noting_the_end(self, shares: Iterator[Share]) -> Iterator[Share]:
+        """To fill a short last batch, a loader runs its data set to the end, which may rewind its state."""
+        for share, following in itertools.pairwise(itertools.chain(shares, [None])):
+            assert share is not None
+            yield share if following else share._replace(mark=functools.partial(self._mark(None), ended=True))
 
     def _mark(self, batch: Any) -> Any:
         if self._keeper is None:
@@ -89,8 +107,8 @@ class StreamSource:
         for epoch in range(start.epoch):
             for _ in self._draw(epoch):
                 pass
-        last = next(itertools.islice(batches, start.done - 1, None), None)
-        if fingerprint(last) != start.mark.get("last_batch"):
+        last = next(itertools.islice(batches, start.done - 1, None), _END)
+        if last is _END or fingerprint(last) != start.mark.get("last_batch"):
             raise DataError(
                 f"batch {start.done:,} of the stream is not the one that the run saw before it stopped. "
                 "Either the data has changed, or the stream has randomness of its own that needs a seed"
