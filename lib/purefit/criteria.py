@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from purefit import losses, shapes
+from purefit import losses, nested, shapes
 from purefit.errors import ConfigError
 from purefit.losses import Loss
 
@@ -40,22 +41,12 @@ _ELEMENTWISE = (
     nn.SmoothL1Loss,
     nn.SoftMarginLoss,
 )
-_OF_SEVERAL = (nn.CosineEmbeddingLoss, nn.CTCLoss, nn.MarginRankingLoss)
 _TRIPLETS = (nn.TripletMarginLoss, nn.TripletMarginWithDistanceLoss)
 
 
 def resolve(spec: CriterionSpec, device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
     """The module or function that `spec` stands for. A module is a copy, on `device` and in `dtype`."""
-    function, options = (spec.func, spec.keywords) if isinstance(spec, functools.partial) else (spec, {})
-    name = getattr(function, "__name__", "")
-    if getattr(functional, name, None) is function and _plain(name) in _BY_NAME:
-        spec = _BY_NAME[_plain(name)](**options)  # the module shows the settings that decide its weight
-    if isinstance(spec, str):
-        if _plain(spec) not in _BY_NAME:
-            raise ConfigError(
-                f"there is no loss {spec!r}; underscores aside, there are {', '.join(_BY_NAME)}"
-            )
-        spec = _BY_NAME[_plain(spec)]()
+    spec = _named(spec) if isinstance(spec, str) else _as_module(spec)
     if isinstance(spec, type) or not callable(spec):
         raise TypeError(f"a loss must be a name, a function or an instance of a module, not {spec!r}")
     if not isinstance(spec, nn.Module):
@@ -67,28 +58,69 @@ def resolve(spec: CriterionSpec, device: torch.device, dtype: torch.dtype) -> Ca
             f"the loss's parameter {trained[0]!r} would not be trained; move it into the model, "
             "or call requires_grad_(False) on the loss"
         )
-    return copy.deepcopy(spec).to(device, dtype)
+    # In training mode, a network inside the loss would draw random numbers and change its statistics.
+    module = copy.deepcopy(spec).to(device, dtype).eval()
+    for part in module.modules():  # `to` leaves out tensors that are plain attributes
+        for name, x in vars(part).items():
+            if isinstance(x, Tensor):
+                setattr(part, name, x.to(device, dtype if x.is_floating_point() else x.dtype))
+    return module
 
 
-def measure(criterion: Callable[..., Any], prediction: Any, target: Any, examples: Callable[[], int]) -> Loss:
+def _named(name: str) -> nn.Module:
+    if (kind := _BY_NAME.get(_plain(name))) is None:
+        raise ConfigError(f"there is no loss {name!r}; underscores aside, there are {', '.join(_BY_NAME)}")
+    # torch's default divides the divergence by the number of classes too.
+    return nn.KLDivLoss(reduction="batchmean") if kind is nn.KLDivLoss else kind()
+
+
+def _as_module(spec: Any) -> Any:
+    """One of torch's loss functions as its module, which shows the settings that decide its weight."""
+    function, options = (spec.func, spec.keywords) if isinstance(spec, functools.partial) else (spec, {})
+    name = getattr(function, "__name__", "")
+    kind = _BY_NAME.get(_plain(name))
+    if kind is None or getattr(functional, name, None) is not function or getattr(spec, "args", False):
+        return spec
+    return kind(**options) if options.keys() <= inspect.signature(kind).parameters.keys() else spec
+
+
+def _is(criterion: Any, *kinds: type[nn.Module]) -> bool:
+    """A subclass with a `forward` of its own may take other shapes, and so is a user's function."""
+    return any(isinstance(criterion, kind) and type(criterion).forward is kind.forward for kind in kinds)
+
+
+def _several(criterion: Any, role: str, given: Any, *names: str) -> Any:
+    if not isinstance(given, (tuple, list)) or len(given) != len(names):
+        raise TypeError(f"{type(criterion).__name__} needs {role} to be a tuple ({', '.join(names)})")
+    return given
+
+
+def measure(criterion: Any, prediction: Any, target: Any, examples: Callable[[], int]) -> Loss:
     """The criterion's mean, weighed by what it is a mean over. `examples()` serves where that is unknown."""
-    if isinstance(criterion, _CLASSIFYING):
+    name, output = type(criterion).__name__, "the model's output"
+    if _is(criterion, *_CLASSIFYING):
         return _classification(criterion, prediction, target)
-    if isinstance(criterion, _ELEMENTWISE):
-        prediction, target = shapes.paired(prediction, target, type(criterion).__name__)
+    if _is(criterion, *_ELEMENTWISE):
+        prediction, target = shapes.paired(prediction, target, name)
         by_row = criterion.reduction == "batchmean"
         return Loss.mean(criterion(prediction, target), prediction.shape[0] if by_row else prediction.numel())
-    if isinstance(criterion, nn.GaussianNLLLoss):
-        mean, target = shapes.paired(prediction[0], target, "GaussianNLLLoss")
-        return Loss.mean(criterion(mean, target, prediction[1]), mean.numel())
-    if isinstance(criterion, _TRIPLETS):
-        value = criterion(*prediction)
-    elif isinstance(criterion, _OF_SEVERAL):
-        value = criterion(
-            *(x for side in (prediction, target) for x in ([side] if isinstance(side, Tensor) else side))
-        )
+    if _is(criterion, nn.GaussianNLLLoss):
+        mean, variance = _several(criterion, output, prediction, "mean", "variance")
+        mean, target = shapes.paired(mean, target, name)
+        return Loss.mean(criterion(mean, target, variance), mean.numel())
+    if _is(criterion, nn.MarginRankingLoss):
+        first, second = _several(criterion, output, prediction, "first", "second")
+        first, target = shapes.paired(first, target, name)
+        return Loss.mean(criterion(*shapes.paired(first, second, name), target), first.numel())
+    if _is(criterion, nn.CosineEmbeddingLoss):
+        value = criterion(*_several(criterion, output, prediction, "first", "second"), target)
+    elif _is(criterion, *_TRIPLETS):
+        value = criterion(*_several(criterion, output, prediction, "anchor", "positive", "negative"))
+    elif _is(criterion, nn.CTCLoss):
+        parts = _several(criterion, "the target", target, "labels", "input_lengths", "target_lengths")
+        value = criterion(prediction, *parts)
     else:
-        with shapes.no_outer_broadcast(prediction, target):
+        with shapes.no_outer_broadcast(nested.parts(prediction), nested.parts(target)):
             value = criterion(prediction, target)
     if isinstance(value, Loss):
         return value
@@ -100,9 +132,9 @@ def measure(criterion: Callable[..., Any], prediction: Any, target: Any, example
 
 def _classification(criterion: nn.CrossEntropyLoss | nn.NLLLoss, scores: Tensor, target: Tensor) -> Loss:
     target = shapes.class_targets(scores, target, type(criterion).__name__)
-    if scores.shape[1] == 1:
-        raise ValueError(f"{type(criterion).__name__} of one class is constant; use 'bce_with_logits'")
     if target.is_floating_point():
+        if isinstance(criterion, nn.NLLLoss):
+            raise ValueError("NLLLoss takes class labels; for probabilities, use 'cross_entropy' or 'kl_div'")
         return Loss.mean(criterion(scores, target), target.numel() // target.shape[1])
     target = losses.checked_labels(target, scores.shape[1], criterion.ignore_index)
     value, counted = criterion(scores, target), target != criterion.ignore_index

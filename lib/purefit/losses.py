@@ -1,6 +1,6 @@
 """What a loss function returns, and losses that return it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -98,13 +98,31 @@ class Loss(NamedTuple):
 
     def metric_values(self) -> dict[str, Tensor]:
         """The metrics that follow from sums, by name."""
-        values: dict[str, Tensor] = {}
-        for name, sums in (self.metrics or {}).items():
-            if isinstance(sums, Sums):
-                values.update(sums.values(name))
-            elif not isinstance(sums, Kept):
-                values[name] = self.per_weight(sums)
-        return values
+        metrics = self.metrics or {}
+        values = {
+            name: sums.values(name) if isinstance(sums, Sums) else {name: self.per_weight(sums)}
+            for name, sums in metrics.items()
+            if not isinstance(sums, Kept)
+        }
+        return spread(values, metrics)
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    """`name` or, if that is taken, the first free one of `name_2`, `name_3` and so on."""
+    free, number = name, 1
+    while free in taken:
+        number += 1
+        free = f"{name}_{number}"
+    return free
+
+
+def spread(groups: Mapping[str, Mapping[str, Any]], taken: Iterable[str] = ()) -> dict[str, Any]:
+    """Each metric's named values in one dict. Only a metric itself may use its name; clashes get a number."""
+    values: dict[str, Any] = {}
+    for metric, group in groups.items():
+        for name, value in group.items():
+            values[name if name == metric else free_name(name, [*groups, *taken, *values])] = value
+    return values
 
 
 LossFn: TypeAlias = Callable[[Tree, Tree, Any, Key], Loss]

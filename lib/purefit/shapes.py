@@ -32,6 +32,11 @@ def paired(prediction: Tensor, target: Tensor, user: str) -> tuple[Tensor, Tenso
 def class_targets(scores: Tensor, target: Tensor, user: str) -> Tensor:
     """For `scores` `[B, classes, ...]`: int64 labels `[B, ...]`, or probabilities in the scores' shape."""
     _require_tensors(scores, target, user)
+    if scores.ndim >= 2 and scores.shape[1] == 1:
+        raise ValueError(
+            f"{user} needs scores for two classes or more, but they have the shape {list(scores.shape)}; "
+            "for one yes-or-no score, use the loss 'bce_with_logits' and the metric 'accuracy'"
+        )
     if scores.ndim >= 2 and target.shape == scores.shape:
         return target.to(torch.promote_types(scores.dtype, torch.float32))
     wanted = [*scores.shape[:1], *scores.shape[2:]]
@@ -45,28 +50,44 @@ def class_targets(scores: Tensor, target: Tensor, user: str) -> Tensor:
     return target.reshape(wanted).long()
 
 
-def no_outer_broadcast(prediction: Any, target: Any) -> AbstractContextManager[Any]:
-    """For a user's own function, which may squeeze `[B, 1]` itself: raise if it meets `[B]` unsqueezed."""
-    if isinstance(prediction, Tensor) and isinstance(target, Tensor):
-        for column, row in ((prediction, target), (target, prediction)):
-            if row.ndim == 1 and row.shape[0] > 1 and tuple(column.shape) == (row.shape[0], 1):
-                return _BroadcastGuard(row.shape[0])
-    return nullcontext()
+def no_outer_broadcast(predictions: list[Any], targets: list[Any]) -> AbstractContextManager[Any]:
+    """For a user's own function, which may squeeze `[B, 1]` itself: raise if it meets `[B]` unsqueezed.
+
+    The same goes for any shapes that differ in an axis of length one, such as `[B, 1, H, W]` and `[B, H, W]`.
+    """
+    traps = [
+        (tuple(one.shape), tuple(other.shape), tuple(torch.broadcast_shapes(one.shape, other.shape)))
+        for one in predictions
+        for other in targets
+        if isinstance(one, Tensor) and isinstance(other, Tensor) and _multiply(one, other)
+    ]
+    return _BroadcastGuard(traps) if traps else nullcontext()
+
+
+def _multiply(one: Tensor, other: Tensor) -> bool:
+    """Whether the two match element for element, but broadcast to something larger."""
+    if one.ndim == other.ndim or [n for n in one.shape if n != 1] != [n for n in other.shape if n != 1]:
+        return False
+    differing = [(m, n) for m, n in zip(one.shape[::-1], other.shape[::-1], strict=False) if m != n]
+    return len(differing) > 0 and all(m == 1 or n == 1 for m, n in differing)
 
 
 class _BroadcastGuard(TorchFunctionMode):
-    def __init__(self, size: int) -> None:
+    def __init__(self, traps: list[Any]) -> None:
         super().__init__()
-        self.size = size
+        self.traps = traps
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        found = [tuple(x.shape) for x in args if isinstance(x, Tensor)]
-        squares = isinstance(result, Tensor) and tuple(result.shape) == (self.size, self.size)
-        reduces = getattr(func, "__name__", "").endswith("_loss")
-        if (self.size, 1) in found and (self.size,) in found and (squares or reduces):
-            raise ValueError(
-                f"shapes [{self.size}, 1] and [{self.size}] broadcast to [{self.size}, {self.size}], which "
-                "compares each prediction with every target; squeeze the first"
-            )
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        found = [tuple(x.shape) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        for one, other, both in self.traps:
+            if one not in found or other not in found or not isinstance(result, Tensor):
+                continue
+            # These reduce the broadcast before it can be seen.
+            if tuple(result.shape) == both or func.__name__.endswith(("_loss", "kl_div", "dist")):
+                raise ValueError(
+                    f"shapes {list(one)} and {list(other)} broadcast to {list(both)}, which compares each "
+                    "prediction with every target; squeeze one, or write x[None] if you mean all pairs"
+                )
         return result

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from purefit import criteria, nested, tree
 from purefit.criteria import CriterionSpec
 from purefit.errors import DataError
-from purefit.losses import Loss
+from purefit.losses import Loss, free_name
 from purefit.metrics import MetricSpecs, resolve
 from purefit.module import Model, as_model, floating_dtype
 from purefit.precision import Precision, with_precision
@@ -45,6 +45,17 @@ def _in_dtype(batch: Any, dtype: torch.dtype) -> Any:
     return nested.map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, batch)
 
 
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in (torch.bfloat16, torch.float16) else x
+
+
+def _as_target(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.is_floating_point():
+        return x.to(dtype)
+    # torch's losses take labels only as int64. Masks and images keep their dtype.
+    return x if x.is_complex() or x.dtype in (torch.bool, torch.uint8) else x.long()
+
+
 def inputs_and_target(batch: Any) -> tuple[Any, Any]:
     if not isinstance(batch, (tuple, list)) or len(batch) != 2:
         found = type(batch).__name__ + (f" of {len(batch)}" if isinstance(batch, (tuple, list)) else "")
@@ -74,21 +85,21 @@ def supervised(
         count: Gives a batch's number of examples, where the first axes of its tensors disagree.
     """
     model = as_model(model)
-    dtype, call = floating_dtype(model), forward(model, precision)
+    dtype, call = torch.promote_types(floating_dtype(model), torch.float32), forward(model, precision)
     criterion = criteria.resolve(loss, tree.device((model.params, model.buffers)), dtype)
     named = resolve(metrics, criterion)
 
     def loss_fn(params: Tree, buffers: Tree, batch: Any, key: Key, train: bool = True) -> Loss:
         inputs, target = inputs_and_target(batch)
         output, buffers = call(params, buffers, inputs, key, train)
-        target = _in_dtype(target, dtype)
+        output = nested.map_tensors(_widened, output)
+        target = nested.map_tensors(lambda x: _as_target(x, dtype), target)
         result = criteria.measure(criterion, output, target, lambda: count(batch))
         sums = dict(result.metrics or {})
         if named:
             seen = nested.map_tensors(Tensor.detach, output)
-            sums.update(
-                {name: metric.measure(seen, target, lambda: count(batch)) for name, metric in named.items()}
-            )
+            for name, metric in named.items():
+                sums[free_name(name, sums)] = metric.measure(seen, target, lambda: count(batch))
         return Loss(result.total, result.weight, buffers if train else None, sums)
 
     return loss_fn

@@ -1,13 +1,14 @@
 """What a metric is: sums that merge across batches and ranks, and a function from the sums to the value."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from purefit import shapes
-from purefit.losses import Kept, Sums
+from purefit import nested, shapes, tree
+from purefit.losses import Kept, Sums, spread
 
 Parts = dict[str, Tensor]
 
@@ -25,14 +26,14 @@ class Metric(NamedTuple):
 
 
 def named_values(name: str, result: Any) -> dict[str, Any]:
-    """One number under `name`. Several go under `name_key`, or under `name5` for an integer key."""
+    """One number under `name`. Several go under `name_key` or `name_index`."""
     if isinstance(result, Mapping):
-        joined = {f"{name}{'' if isinstance(key, int) else '_'}{key}": x for key, x in result.items()}
+        items = list(result.items())
     elif isinstance(result, (list, tuple)) or getattr(result, "ndim", 0) > 0:
-        joined = {f"{name}_{index}": result[index] for index in range(len(result))}
+        items = [(index, result[index]) for index in range(len(result))]
     else:
         return {name: result}
-    return {full: x for inner, value in joined.items() for full, x in named_values(inner, value).items()}
+    return spread({f"{name}_{key}": named_values(f"{name}_{key}", value) for key, value in items})
 
 
 def _sums_of(value: Callable[[Parts], Any]) -> type[Sums]:
@@ -62,15 +63,22 @@ def ratio(top: Tensor, bottom: Tensor) -> Tensor:
 
 def mean_of(fn: Callable[[Any, Any], Any], name: str | None = None) -> Metric:
     """The mean over examples of `fn(prediction, target)`, which gives a batch's mean or several."""
+    name = name or default_name(fn)
 
     def measure(prediction: Any, target: Any, examples: Callable[[], int]) -> Sums:
-        with shapes.no_outer_broadcast(prediction, target):
-            values = named_values("", fn(prediction, target))
-        count = examples()
-        parts = {suffix: torch.as_tensor(value).double() * count for suffix, value in values.items()}
-        return _MeanSums({**parts, "count": next(iter(parts.values())).new_full((), count)})
+        with shapes.no_outer_broadcast(nested.parts(prediction), nested.parts(target)):
+            result = fn(prediction, target)
+        values = named_values("", result)
+        if not values or any(value is None or isinstance(value, str) for value in values.values()):
+            raise TypeError(f"the metric {name!r} must return a number or several, not {result!r}")
+        count, device = examples(), tree.device((target, prediction))
+        parts = {
+            suffix: torch.as_tensor(value, dtype=torch.float64, device=device) * count
+            for suffix, value in values.items()
+        }
+        return _MeanSums({**parts, "count": torch.full((), count, dtype=torch.float64, device=device)})
 
-    return Metric(name or default_name(fn), measure)
+    return Metric(name, measure)
 
 
 class _MeanSums(Sums):
@@ -83,8 +91,5 @@ class _MeanSums(Sums):
 
 def default_name(fn: Any) -> str:
     name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
-    spaced = "".join(
-        f"_{now}" if before.islower() and now.isupper() else now
-        for before, now in zip(f" {name}", name, strict=False)
-    )
-    return "metric" if name == "<lambda>" else spaced.lower()
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
+    return "metric" if name == "<lambda>" else words.lower()

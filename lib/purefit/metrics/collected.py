@@ -62,7 +62,10 @@ class _Epoch:
         )
 
     def result(self) -> Any:
-        predictions, targets = nested.to_numpy(nested.concatenate(self.state_dict()))
+        pairs = self.state_dict()
+        # A checkpoint gives named tuples back as plain ones, so take the form of the newest pair.
+        pairs[0] = nested.map_parts(lambda _, part: part, pairs[-1], pairs[0])
+        predictions, targets = nested.to_numpy(nested.concatenate(pairs))
         return self._fn(targets, predictions)
 
     def state_dict(self) -> Any:
@@ -83,13 +86,15 @@ class _Torchmetric:
     def __init__(self, metric: Any) -> None:
         self._metric = copy.deepcopy(metric)
         self._metric.reset()
+        self._device: torch.device | None = None
         self._stateful = [part for part in self._metric.modules() if hasattr(type(part), "add_state")]
         for part in self._stateful:  # every rank is shown every batch
             part.distributed_available_fn = lambda: False
 
     def add(self, prediction: Any, target: Any) -> None:
-        if self._metric.device != (device := tree.device(prediction)):
-            self._metric.to(device)
+        if self._device is None:
+            self._device = tree.device(prediction)
+            self._metric.to(self._device)
         self._metric.update(prediction, target)
 
     def result(self) -> Any:
@@ -100,6 +105,6 @@ class _Torchmetric:
 
     def load_state_dict(self, state: Any) -> None:
         self._metric.cpu()
-        for part, values in zip(self._stateful, state, strict=True):
+        for part, values in zip(self._stateful, tree.copy(state), strict=True):  # updates write in place
             for name, value in values.items():
                 setattr(part, name, value)

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import optree
 import torch
 from torch import Tensor
 
 from purefit import tree
-from purefit.losses import Kept, Loss
+from purefit.losses import Kept, Loss, spread
 from purefit.metrics.base import named_values
 from purefit.metrics.collected import Collector
 
@@ -28,9 +29,14 @@ class Meter:
         self._read = (0.0, 0.0)  # the total and the weight that are no longer recent
 
     def add(self, value: Tensor | float, weight: Tensor | float = 1.0) -> None:
-        self._last = value.detach().double() if isinstance(value, Tensor) else value
-        self._total = self._total + self._last * weight
-        self._weight = self._weight + (weight.double() if isinstance(weight, Tensor) else weight)
+        """A value of zero weight adds nothing, even if it is NaN."""
+        self._last, weight = _wide(value), _wide(weight)
+        term = self._last * weight
+        if isinstance(weight, Tensor):
+            self._total = self._total + torch.where(weight == 0, 0, term)
+        elif weight:
+            self._total = self._total + term
+        self._weight = self._weight + weight
 
     @property
     def last(self) -> float:
@@ -51,54 +57,89 @@ class Meter:
         return total / (weight or torch.nan)
 
 
+def _wide(x: Tensor | float) -> Tensor | float:
+    return x.detach().to(torch.float64, copy=True) if isinstance(x, Tensor) else float(x)
+
+
 class Tally:
     """The loss and metrics of many batches, exactly as if they had been one."""
 
     def __init__(self, state: dict[str, Any] | None = None) -> None:
         """`state` is a `state_dict` to go on from. It takes effect with the next batch."""
         self._pending = state
-        self._sums: Loss | None = None
+        self._flat: Tensor | None = None  # all sums in one float64 vector, so that a batch is one addition
         self._collectors: dict[str, Collector] = {}
 
     def add(self, loss: Loss, skip: Tensor | None = None) -> None:
-        """Add a batch, unless the one boolean in `skip` is true."""
+        """Add a batch, unless its weight is zero or the one boolean in `skip` is true."""
         loss = loss.as_tensors()
-        metrics = loss.metrics or {}
-        summed = {name: sums for name, sums in metrics.items() if not isinstance(sums, Kept)}
-        void = torch.as_tensor(loss.weight) == 0 if skip is None else skip | (loss.weight == 0)
-        sums = tree.map(
-            lambda x: x.double().masked_fill(void, 0), Loss(loss.total, loss.weight, None, summed)
-        )
-        if self._sums is None:
-            self._start(sums, {name: kept for name, kept in metrics.items() if isinstance(kept, Kept)})
-        assert self._sums is not None
-        self._sums = self._sums.plus(sums)
-        if self._collectors and not (skip is not None and skip):
+        kept = {name: pairs for name, pairs in (loss.metrics or {}).items() if isinstance(pairs, Kept)}
+        summed = {name: sums for name, sums in (loss.metrics or {}).items() if name not in kept}
+        sums: Any = Loss(loss.total, loss.weight, None, summed)
+        leaves: list[Tensor]
+        leaves, structure = optree.tree_flatten(sums)
+        form = structure, [leaf.shape for leaf in leaves]
+        if self._flat is None:
+            self._form = form
+            self._flat = self._start(sums, kept)
+        elif form != self._form:
+            _require_alike(tree.flatten(self._sums()), tree.flatten(sums))
+            raise ValueError("a Tally takes the losses of one loss function, whose metrics stay the same")
+        # The empty slice makes `cat` convert each leaf straight to float64.
+        batch = torch.cat([self._flat[:0], *(leaf.reshape(-1) for leaf in leaves)]).detach()
+        void: Any = loss.weight == 0 if skip is None else skip | (loss.weight == 0)
+        self._flat = self._flat + batch.masked_fill_(void, 0)
+        if self._collectors and not skip:
             for name, collector in self._collectors.items():
-                for prediction, target in metrics[name].pairs:
+                for prediction, target in kept[name].pairs:
                     collector.add(prediction, target)
 
-    def _start(self, like: Loss, kept: dict[str, Kept]) -> None:
+    def _start(self, like: Loss, kept: dict[str, Kept]) -> Tensor:
         self._collectors = {name: pairs.collector() for name, pairs in kept.items()}
-        self._sums = tree.map(torch.zeros_like, like)
+        sums = tree.flatten(tree.map(torch.zeros_like, like))
         if saved := self._pending:
-            self._sums = tree.map_with_path(lambda path, x: saved["sums"][path].to(x.device), like)
+            _require_alike({**saved["sums"], **saved["collected"]}, {**sums, **kept})
+            sums = {path: saved["sums"][path] for path in sums}
             for name, collector in self._collectors.items():
                 collector.load_state_dict(saved["collected"][name])
+        return torch.cat([x.to(like.total.device, torch.float64).reshape(-1) for x in sums.values()])
+
+    def _sums(self) -> Any:
+        assert self._flat is not None
+        structure, shapes = self._form
+        parts = self._flat.split([shape.numel() for shape in shapes])
+        return structure.unflatten(part.view(shape) for part, shape in zip(parts, shapes, strict=True))
 
     def state_dict(self) -> dict[str, Any] | None:
-        if self._sums is None:
+        """Plain data that a checkpoint's `extras` can hold."""
+        if self._flat is None:
             return self._pending
         collected = {name: collector.state_dict() for name, collector in self._collectors.items()}
-        return {"sums": tree.flatten(self._sums), "collected": collected}
+        return {"sums": tree.flatten(self._sums()), "collected": collected}
 
     def values(self) -> dict[str, float]:
-        """The loss and each metric. A loss over nothing is NaN."""
-        if self._sums is None:
+        """The loss and each metric. Over nothing they are NaN, which is never the best score."""
+        if self._flat is None:
             return {}
-        values: dict[str, Any] = {"loss": self._sums.total / self._sums.weight, **self._sums.metric_values()}
-        for name, collector in self._collectors.items():
-            values |= named_values(name, collector.result())
-        return {
-            name: float(x) for key, value in values.items() for name, x in named_values(key, value).items()
-        }
+        sums = self._sums()
+        # With the collectors' names in place, the others get the names that the step logs.
+        sums = sums._replace(metrics={**sums.metrics, **dict.fromkeys(self._collectors, Kept(()))})
+        results = {"loss": sums.value, **sums.metric_values()}
+        if sums.weight == 0:
+            results = {
+                **tree.map(lambda x: x * torch.nan, results),
+                **dict.fromkeys(self._collectors, torch.nan),
+            }
+        else:
+            results |= {name: collector.result() for name, collector in self._collectors.items()}
+        values = spread({name: named_values(name, result) for name, result in results.items()})
+        return {name: float(value) for name, value in values.items()}
+
+
+def _require_alike(before: dict[str, Any], now: dict[str, Any]) -> None:
+    old, new = ({(path, getattr(x, "shape", None)) for path, x in side.items()} for side in (before, now))
+    if changed := sorted({path for path, _ in old ^ new}):
+        raise ValueError(
+            f"every batch must give the same metrics in the same shapes, but these changed: {changed[:4]}. "
+            "A metric function returns the batch's mean, not a value for each example"
+        )

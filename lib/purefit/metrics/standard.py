@@ -8,6 +8,7 @@ from torch import Tensor
 
 from purefit import losses, shapes
 from purefit.errors import ConfigError
+from purefit.losses import Sums
 from purefit.metrics.base import Metric, Parts, from_sums, ratio
 
 Average: TypeAlias = Literal["binary", "micro", "macro"]
@@ -23,18 +24,19 @@ def _labels(scores: Tensor, target: Tensor, user: str) -> Tensor:
 
 
 def _is_one_score(scores: Tensor) -> bool:
-    return isinstance(scores, Tensor) and (scores.ndim == 1 or scores.shape[1] == 1)
+    return isinstance(scores, Tensor) and (scores.ndim <= 1 or scores.shape[1] == 1)
 
 
 def _decisions(
     scores: Tensor, target: Tensor, threshold: float | None, ignore_index: int, user: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Predicted classes, true classes, and which of them count."""
+    """Predicted classes, true classes, and which of them count. A NaN score predicts -1: no class."""
     if threshold is None and not _is_one_score(scores):
         labels = _labels(scores, target, user)
-        return scores.argmax(1), labels, labels != ignore_index
+        return scores.argmax(1).masked_fill(scores.isnan().any(1), -1), labels, labels != ignore_index
     scores, target = shapes.paired(scores, target, user)
-    return (scores > (threshold or 0.0)).long(), (target > 0.5).long(), target != ignore_index
+    predicted = (scores > (threshold or 0.0)).long().masked_fill(scores.isnan(), -1)
+    return predicted, (target > 0.5).long(), target != ignore_index
 
 
 def accuracy(*, ignore_index: int = -100, threshold: float | None = None) -> Metric:
@@ -42,7 +44,7 @@ def accuracy(*, ignore_index: int = -100, threshold: float | None = None) -> Met
 
     def sums(scores: Tensor, target: Tensor) -> Parts:
         predicted, true, counted = _decisions(scores, target, threshold, ignore_index, "accuracy")
-        return {"total": ((predicted == true) & counted).sum(), "count": counted.sum()}
+        return {"total": ((predicted == true) & (predicted >= 0) & counted).sum(), "count": counted.sum()}
 
     return from_sums("accuracy", sums, _mean)
 
@@ -53,22 +55,31 @@ def binary_accuracy(threshold: float = 0.0, *, ignore_index: int = -100) -> Metr
 
 
 def top_k(*ks: int, ignore_index: int = -100) -> Metric:
-    """For each k, the share of labels among the k best scores, as `top1`, `top5` and so on."""
-    if not ks or min(ks) < 1:
-        raise ConfigError(f"top_k needs at least one k, each at least 1, not {ks}")
+    """For each k, the share of labels among the k best scores, as `top1`, `top5` and so on.
 
-    def sums(scores: Tensor, target: Tensor) -> Parts:
-        labels = _labels(scores, target, "top_k").unsqueeze(1)
-        hits = (scores.topk(min(max(ks), scores.shape[1]), 1).indices == labels) & (labels != ignore_index)
-        return {
-            "total": torch.stack([hits[:, :k].sum() for k in ks]),
-            "count": (labels != ignore_index).sum(),
-        }
+    Of equal scores the first class is the better, as in `accuracy`.
+    """
+    if not ks or not all(isinstance(k, int) and k >= 1 for k in ks):
+        raise ConfigError(f"top_k takes whole numbers of at least 1, as in top_k(1, 5), not {ks}")
 
-    def value(parts: Parts) -> dict[int, Tensor] | Tensor:
-        return _mean(parts)[0] if len(ks) == 1 else {k: _mean(parts)[index] for index, k in enumerate(ks)}
+    class TopSums(Sums):
+        def values(self, name: str) -> Parts:
+            shares, stem = _mean(self.parts), name if name == "top" else f"{name}_"
+            return {name if len(ks) == 1 else f"{stem}{k}": shares[index] for index, k in enumerate(ks)}
 
-    return from_sums(f"top{ks[0]}" if len(ks) == 1 else "top", sums, value)
+    def measure(scores: Tensor, target: Tensor, examples: Callable[[], int]) -> Sums:
+        labels = _labels(scores, target, "top_k")
+        scores, counted = scores.movedim(1, -1), labels != ignore_index
+        known = labels.clamp(0, scores.shape[-1] - 1)
+        # Counting the better classes needs no sort, whose order of ties would vary with the kernel.
+        own = scores.gather(-1, known[..., None])
+        earlier = torch.arange(scores.shape[-1], device=scores.device) < known[..., None]
+        better = torch.where(earlier, scores >= own, scores > own).sum(-1)
+        ranked = counted & (known == labels) & ~scores.isnan().any(-1)
+        hits = torch.stack([(ranked & (better < k)).sum() for k in ks])
+        return TopSums({"total": hits, "count": counted.sum()})
+
+    return Metric(f"top{ks[0]}" if len(ks) == 1 else "top", measure)
 
 
 def _by_class(
@@ -88,13 +99,19 @@ def _by_class(
         if average == "binary" and classes != 2:
             raise ValueError(f"{name} with average='binary' needs two classes, not {classes}")
 
-        def histogram(labels: Tensor, where: Tensor) -> Tensor:
-            places = labels.flatten().clamp(0, classes - 1)
-            counts = labels.new_zeros(classes).scatter_add(0, places, where.flatten().long())
-            return counts[1:] if average == "binary" or (average is None and yes_or_no) else counts
+        several_labels = yes_or_no and not _is_one_score(scores)
 
-        right = histogram(true, counted & (predicted == true))
-        return {"right": right, "predicted": histogram(predicted, counted), "true": histogram(true, counted)}
+        def histogram(labels: Tensor, where: Tensor) -> Tensor:
+            if several_labels and average == "macro":
+                return (where & (labels == 1)).transpose(0, 1).flatten(1).sum(1)
+            if several_labels or average == "binary" or (yes_or_no and average is None):
+                return (where & (labels == 1)).sum()
+            places = labels.flatten().clamp(0, classes - 1)
+            return labels.new_zeros(classes).scatter_add(0, places, where.flatten().long())
+
+        said = counted & (predicted >= 0)
+        right = histogram(true, said & (predicted == true))
+        return {"right": right, "predicted": histogram(predicted, said), "true": histogram(true, counted)}
 
     def value(parts: Parts) -> Tensor:
         right, predicted, true = (parts[part].double() for part in ("right", "predicted", "true"))
@@ -134,9 +151,12 @@ def fbeta(
         beta: 1 gives F1.
         average: "binary" scores class 1, "micro" pools all classes, and "macro" is the mean over the classes
             that were predicted or true. By default, "binary" for yes-or-no scores and "macro" for others.
+            With a threshold and several scores on axis 1, each of those is a class.
         threshold: As in `accuracy`.
         ignore_index: A label that does not count.
     """
+    if isinstance(beta, str) or not beta > 0:
+        raise ConfigError(f"beta must be a number above zero, not {beta!r}")
 
     def formula(right: Tensor, predicted: Tensor, true: Tensor) -> Tensor:
         return ratio((1 + beta**2) * right, beta**2 * true + predicted)
