@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, distributed
 
 from purefit import random, stages, tree
-from purefit.distributed.world import gather, world
+from purefit.distributed.world import gather, group_for, world
+from purefit.errors import PurefitError
 from purefit.gradients import GradFn
 from purefit.losses import Kept, Loss
 from purefit.random import Key
@@ -73,15 +74,18 @@ def _sum_over_ranks(grads: Tree, loss: Loss, buffers: Tree, counts: bool) -> tup
     pending = []
     for places in _buckets(leaves):
         flat = torch.cat([leaves[place].to(weight.device).reshape(-1) for place in places])
-        if flat.is_floating_point() or not counts:
-            flat.masked_fill_((weight == 0) | (not counts), 0)  # a mean over nothing may have left NaN
-        pending.append(distributed.all_reduce(flat, async_op=True))
+        if not counts:
+            flat.zero_()
+        elif flat.is_floating_point():
+            flat.masked_fill_(~flat.isfinite() & (weight == 0), 0)  # what a mean over nothing has left
+        pending.append(distributed.all_reduce(flat, group=group_for(flat), async_op=True))
         for place, part in zip(places, flat.split([leaves[place].numel() for place in places]), strict=True):
             summed[place] = part.view(leaves[place].shape)
     for work in pending:
         work.wait()
     terms = structure.unflatten(summed)
     grads, total, weight, summable, changes = terms
+    total, weight, summable = tree.copy((total, weight, summable))  # or each log would keep a bucket alive
 
     for name, kept in metrics.items():
         if isinstance(kept, Kept):
@@ -94,7 +98,8 @@ def _sum_over_ranks(grads: Tree, loss: Loss, buffers: Tree, counts: bool) -> tup
     def apply(old: Tensor, change: Tensor | None) -> Tensor:
         if change is None:
             return old
-        return (old + result.per_weight(change) if old.is_floating_point() else change).to(old.dtype)
+        new = _origin(old) + result.per_weight(change) if old.is_floating_point() else change
+        return torch.where(weight != 0, new.to(old.dtype), old)
 
     return grads, result._replace(buffers=tree.map(apply, buffers, changes))
 
@@ -104,8 +109,13 @@ def _change(old: Tensor, new: Tensor, weight: Tensor) -> Tensor | None:
     if new is old:
         return None
     if old.is_floating_point():
-        return torch.where(new == old, 0, new - old) * weight  # a mask of infinities has not changed
+        return (new - _origin(old)) * weight
     return new.long() if world().rank == 0 else torch.zeros_like(new, dtype=torch.int64)
+
+
+def _origin(old: Tensor) -> Tensor:
+    """What a change is measured from: finite, unlike a mask or a first minimum, and wider than fp16."""
+    return old.to(torch.promote_types(old.dtype, torch.float32)).nan_to_num(0, 0, 0)
 
 
 def _buckets(leaves: list[Tensor]) -> Iterator[list[int]]:
@@ -125,12 +135,27 @@ def broadcast(state: Tree) -> Tree:
     """Rank 0's tensors on every rank. The ranks' trees must have one form."""
     if world().size == 1:
         return state
+    _require_one_form(state)
 
     def share(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        shared = leaf.clone(memory_format=torch.contiguous_format)
-        distributed.broadcast(shared, 0)
+        shared = leaf.detach().clone(memory_format=torch.contiguous_format)
+        if shared.numel():  # as bytes, since neither backend knows every dtype
+            distributed.broadcast(shared.view(-1).view(torch.uint8), 0, group_for(shared))
         return shared if leaf.is_contiguous() else torch.empty_like(leaf).copy_(shared)
 
     return tree.map(share, state)
+
+
+def _require_one_form(state: Tree) -> None:
+    """The backends do not check sizes: they would abort, hang, or fill a tensor in part."""
+    tensors = {path: leaf for path, leaf in tree.flatten(state).items() if isinstance(leaf, Tensor)}
+    forms = gather({path: f"{x.dtype} {list(x.shape)} on {x.device.type}" for path, x in tensors.items()})
+    for rank, form in enumerate(forms):
+        if differences := form.items() ^ forms[0].items():
+            path = min(differences)[0]
+            raise PurefitError(
+                f"{path} is {forms[0].get(path, 'missing')} on rank 0, but {form.get(path, 'missing')} "
+                f"on rank {rank}. Build the same model on every rank"
+            )

@@ -3,11 +3,15 @@
 import atexit
 import functools
 import os
+import pickle
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import distributed
+
+from purefit.errors import PurefitError
 
 Result = TypeVar("Result")
 
@@ -33,10 +37,33 @@ def _join() -> None:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     store, rank, size = next(distributed.rendezvous("env://"))
     # torchrun keeps its store across restarts, and with it the addresses of the ranks that died.
-    store = distributed.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+    store = distributed.PrefixStore(f"purefit/{_attempt(store, rank, size)}", store)
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
     atexit.register(_leave)
+
+
+def _attempt(store: distributed.Store, rank: int, size: int) -> int:
+    """A number that the ranks agree on, and that no earlier start had.
+
+    torchrun's own count will not do: each machine counts only the failures that it has seen itself. So each
+    rank draws a new ticket, and rank 0 answers every ticket until all the living have joined.
+    """
+    store = distributed.PrefixStore("purefit", store)
+    if rank > 0:
+        attempt = int(store.get(f"answer-{store.add('tickets', 1)}"))
+        store.add(f"joined-{attempt}", 1)
+        return attempt
+    attempt, answered = store.add("attempts", 1), 0
+    deadline = time.monotonic() + distributed.default_pg_timeout.total_seconds()
+    while store.add(f"joined-{attempt}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise PurefitError(f"not all {size} ranks have joined after {distributed.default_pg_timeout}")
+        if answered < store.add("tickets", 0):
+            store.set(f"answer-{(answered := answered + 1)}", str(attempt))
+        else:
+            time.sleep(0.01)
+    return attempt
 
 
 def _leave() -> None:
@@ -63,6 +90,11 @@ def _hosts(default_group: Any) -> Any:
     return distributed.new_group(backend="gloo")
 
 
+def group_for(tensor: torch.Tensor) -> Any:
+    """The group that can send `tensor`. One that the user has set up with NCCL alone takes no CPU tensors."""
+    return _hosts(distributed.group.WORLD) if tensor.is_cpu else None
+
+
 def gather(value: Result) -> list[Result]:
     """Every rank's `value`, in rank order."""
     if world().size == 1:
@@ -76,8 +108,8 @@ def maximum(number: int) -> int:
     """The largest of the ranks' numbers."""
     if world().size == 1:
         return number
-    tensor = torch.tensor(number)
-    distributed.all_reduce(tensor, distributed.ReduceOp.MAX, _hosts(distributed.group.WORLD))
+    tensor = torch.tensor(int(number), device="cpu")
+    distributed.all_reduce(tensor, distributed.ReduceOp.MAX, group_for(tensor))
     return int(tensor)
 
 
@@ -85,13 +117,22 @@ def on_main(fn: Callable[[], Result]) -> Result:
     """Call `fn` on rank 0 alone. Every rank returns its result, or raises its error."""
     if world().size == 1:
         return fn()
+    hosts = _hosts(distributed.group.WORLD)
     outcome: list[Any] = [None, None]
     if is_main():
         try:
             outcome[0] = fn()
         except Exception as error:
-            outcome[1] = error
-    distributed.broadcast_object_list(outcome, 0, _hosts(distributed.group.WORLD))
+            distributed.broadcast_object_list([None, _sendable(error)], 0, hosts)
+            raise
+    distributed.broadcast_object_list(outcome, 0, hosts)
     if outcome[1] is not None:
         raise outcome[1]
     return outcome[0]
+
+
+def _sendable(error: Exception) -> Exception:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return PurefitError(f"rank 0 failed with {type(error).__name__}: {error}")

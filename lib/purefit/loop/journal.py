@@ -50,8 +50,11 @@ class Journal:
 
     def go_on_from(self, extras: dict[str, Any]) -> None:
         """Start writing after the checkpoint that had these `extras`."""
-        if distributed.is_main():
+
+        def open_history() -> None:
             self._history = history.HistoryFile(self.folder, extras.get("history_bytes", 0))
+
+        distributed.on_main(open_history)
 
     def log(self, row: dict[str, Any] | None) -> None:
         self._saver.check()
@@ -64,6 +67,7 @@ class Journal:
     def save(self, step: int, state: Tree, extras: dict[str, Any], best: int | None) -> None:
         """Start a checkpoint. Older ones are removed once it is on the disk, but not that of step `best`."""
         if (rows := self._history) is None:
+            self._saved_at = time.monotonic()  # or this rank would prepare a save after every step
             return
         extras = {**tree.to_device(tree.copy(extras), "cpu"), "history_bytes": rows.flush()}
 
