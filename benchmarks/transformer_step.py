@@ -7,6 +7,7 @@ beyond that of a length-sorted batch, one fixed shape, fused Adam, and no determ
 
 import dataclasses
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,8 +20,7 @@ from torch import nn
 from torch.nn import functional
 
 import purefit as pf
-from purefit.translation import PRESETS, TrainConfig, corpus, multi30k, packing, training
-from purefit.translation.tokenizer import Tokenizer
+from purefit.translation import PRESETS, Corpus, Tokenizer, TrainConfig, cache, datasets, packing, training
 
 Step = Callable[[], torch.Tensor]  # one update; gives its loss
 
@@ -106,14 +106,13 @@ def purefit_step(config: TrainConfig, batch: packing.Batch) -> Step:
     return step
 
 
-def make_batches(config: TrainConfig, files: tuple[Path, Path]) -> tuple[packing.Batch, packing.Batch]:
+def make_batches(config: TrainConfig, corpus: Corpus) -> tuple[packing.Batch, packing.Batch]:
     """A packed batch as training draws it, and a batch of the same budget from the middle by length."""
-    sources, targets = corpus.read_parallel(files)
-    tokenizer = Tokenizer.train([*sources, *targets], config.model.vocabulary)
-    pairs, _ = training.encode_pairs(tokenizer, sources, targets, config.max_length)
-    packed = packing.pack_batches(
-        pairs, max_length=config.max_length, batch_tokens=config.batch_tokens, seed=0
-    )
+    tokenizer = Tokenizer.from_pairs(corpus, config.model.vocabulary)
+    with tempfile.TemporaryDirectory() as folder:
+        stored = cache.tokenised(corpus, tokenizer, config.max_length, Path(folder))
+        pairs, layout = list(stored), stored.layout(config.max_length, config.batch_tokens)
+    packed = packing.batches(pairs, layout, config.batch_tokens, seed=0)
     length = statistics.median_high(max(map(len, pair)) for pair in pairs)
     alike = [pair for pair in pairs if len(pair[1]) == length and len(pair[0]) <= length]
     alike.sort(key=lambda pair: -len(pair[0]))
@@ -131,14 +130,16 @@ def main(
     """Print each step's speed in real target tokens.
 
     Args:
-        train: Source and target text. By default, Multi30k is downloaded.
-        preset: The model and batch size.
+        train: Source and target text. By default, the preset's corpus is downloaded.
+        preset: The model, and the size of a micro-batch.
         device: Where all of them run.
         rounds: Turns for each step.
         steps: Updates in one turn.
     """
     config = PRESETS[preset]
-    packed, by_length = pf.tree.to_device(make_batches(config, train or multi30k.fetch()["train"]), device)
+    config = dataclasses.replace(config, batch_tokens=config.micro_batch_tokens or config.batch_tokens)
+    corpus = Corpus(train) if train else datasets.fetch(config.dataset)["train"]
+    packed, by_length = pf.tree.to_device(make_batches(config, corpus), device)
     ours = dataclasses.replace(config, precision=pf.fastest_precision(device))
     entries = {f"purefit, {ours.precision}": (purefit_step(ours, packed), packed)}
     for precision in sorted({"fp32", ours.precision}):

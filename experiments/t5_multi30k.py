@@ -7,7 +7,7 @@ import tyro
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import purefit as pf
-from purefit.translation import corpus, multi30k
+from purefit.translation import Corpus, datasets
 
 NAME, PROMPT = "google-t5/t5-small", "translate English to German: "
 
@@ -20,7 +20,7 @@ def main(train: tuple[Path, Path] | None = None, pairs: int = 512, epochs: int =
         pairs: How many to train on. The 128 after them validate.
         epochs: Passes over them.
     """
-    sentences = list(zip(*corpus.read_parallel(train or multi30k.fetch()["train"]), strict=True))
+    sentences = list(Corpus(train) if train else datasets.fetch("multi30k")["train"])
     tokenizer, net = AutoTokenizer.from_pretrained(NAME), AutoModelForSeq2SeqLM.from_pretrained(NAME)
     model = pf.freeze(pf.from_module(net), "shared").to("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -1,6 +1,7 @@
-"""The four commands, on a toy language pair that a tiny model learns in seconds."""
+"""The commands, on a toy language pair that a tiny model learns in seconds."""
 
 import io
+import itertools
 import json
 import random
 import shutil
@@ -9,11 +10,16 @@ import sys
 import time
 import types
 
+import ctranslate2
 import pytest
+import sacrebleu
+import tokenizers
+import torch
 
 import purefit as pf
 from purefit import cli, translation
-from tests.helpers import assert_identical
+from purefit.translation import packing, scores, transformer
+from tests.helpers import assert_close, assert_identical
 
 WORDS = {"dog": "Hund", "cat": "Katze", "runs": "läuft", "red": "rot", "big": "groß", "here": "hier"}
 TINY = "--vocabulary 300 --width 32 --heads 2 --feed-forward 64 --encoder-layers 1 --decoder-layers 1"
@@ -34,10 +40,12 @@ def texts(tmp_path_factory):
 
 def train_arguments(texts, run_dir, flags):
     files = ["--train", str(texts / "train.en"), str(texts / "train.de"), "--run-dir", str(run_dir)]
-    return ["train", "--preset", "multi30k-quick", *files, *TINY.split(), *flags.split()]
+    return ["train", "--preset", "multi30k-quick", *files, *TINY.split(), *flags.format(texts=texts).split()]
 
 
-TRAINED = "--steps 400 --no-compile --precision fp32"
+TRAINED = (
+    "--steps 400 --no-compile --precision fp32 --valid-every 100 --valid {texts}/test.en {texts}/test.de"
+)
 
 
 @pytest.fixture(scope="module")
@@ -85,8 +93,7 @@ def test_evaluate_equals_the_sacrebleu_command(run_dir, texts, translate, tmp_pa
 
 
 def test_a_finished_run_reports_its_data_and_scores_again(run_dir, texts, capsys):
-    flags = f"{TRAINED} --valid {texts / 'test.en'} {texts / 'test.de'}"
-    assert cli.main(train_arguments(texts, run_dir, flags)) == 0
+    assert cli.main(train_arguments(texts, run_dir, TRAINED)) == 0
     shown = capsys.readouterr()
     assert "600 pairs, dropped 1 with a blank side, dropped 1 longer than max_length" in shown.err
     assert float(shown.out.removeprefix("validation BLEU").split()[0]) > 90
@@ -96,7 +103,14 @@ def test_inspect(run_dir, capsys):
     assert cli.main(["inspect", str(run_dir)]) == 0
     shown = capsys.readouterr().out
     parameters = f"{pf.tree.count(translation.load(run_dir).params):,}"
-    for part in ("width = 32", "steps: 400", "logs.loss", "decoder.layers.0.cross_attention", parameters):
+    for part in (
+        "width = 32",
+        "300, 400",
+        "best_bleu",
+        "logs.loss",
+        "decoder.layers.0.cross_attention",
+        parameters,
+    ):
         assert part in shown
 
 
@@ -105,18 +119,20 @@ def test_inspect(run_dir, capsys):
     [
         ("--seed 1", "seed was 0 and is now 1"),
         ("--width 64", "width was 32 and is now 64"),
-        ("--train {texts}/test.en {texts}/test.de", "corpus.lines was 602 and is now 40"),
+        ("--train {texts}/test.en {texts}/test.de", "data.pairs was 600 and is now 40"),
         ("--train {texts}/train.en {texts}/test.de", "has 602"),
         ("--valid {texts}/test.en {texts}/absent\x1b", "absent\\x1b: No such file"),
+        ("--valid {texts}/train.en {texts}/train.de", "config.valid"),
+        ("--tokenizer {texts}/test.en", "is not a tokenizer.json"),
         ("--steps 10", "already at step 400"),
         ("--device tpu", "no device 'tpu'"),
     ],
 )
 def test_a_mistake_is_one_line_and_costs_nothing(run_dir, texts, capsys, flags, message):
-    before = {path: path.read_bytes() for path in run_dir.rglob("*.json")}
-    assert cli.main(train_arguments(texts, run_dir, f"{TRAINED} {flags.format(texts=texts)}")) == 1
+    before = {path: path.read_bytes() for path in run_dir.glob("*.json*")}
+    assert cli.main(train_arguments(texts, run_dir, f"{TRAINED} {flags}")) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
-    assert {path: path.read_bytes() for path in run_dir.rglob("*.json")} == before
+    assert {path: path.read_bytes() for path in run_dir.glob("*.json*")} == before
 
 
 @pytest.mark.parametrize(
@@ -143,18 +159,108 @@ def test_folders_that_are_not_the_runs_own_are_refused(run_dir, texts, tmp_path,
     assert "not the tokenizer that this run was trained with" in capsys.readouterr().err
 
 
-def test_micro_batches_make_one_update(texts, tmp_path):
-    assert cli.main(train_arguments(texts, tmp_path, "--steps 1 --no-compile --micro-batches 3")) == 0
-    assert 2 * 256 < pf.checkpoint.read(tmp_path).extras["logs"]["weight"] <= 3 * 256
-
-
-def test_without_files_it_fetches_multi30k(texts, tmp_path, monkeypatch, capsys):
-    splits = {
-        name: (texts / f"{file}.en", texts / f"{file}.de") for name, file in (("train",) * 2, ("val", "test"))
-    }
-    monkeypatch.setattr(cli, "multi30k", types.SimpleNamespace(fetch=lambda: splits))
-    assert cli.main(["train", "--run-dir", str(tmp_path), *TINY.split(), "--steps", "1", "--no-compile"]) == 0
+def test_without_files_it_fetches_the_presets_corpus(texts, tmp_path, monkeypatch, capsys):
+    corpus = translation.Corpus([texts / "test.en", texts / "test.de"])
+    fetched = {("wmt14", ("en", "de")): dict.fromkeys(["train", "valid", "test"], corpus)}
+    monkeypatch.setattr(cli, "datasets", types.SimpleNamespace(fetch=lambda *asked: fetched[asked]))
+    flags = f"--preset wmt14-base --run-dir {tmp_path} {TINY} --micro-batch-tokens 64 --steps 1 --no-compile"
+    assert cli.main(["train", *flags.split()]) == 0
     assert "validation chrF" in capsys.readouterr().out
+    assert pf.read_history(tmp_path)[0]["weight"] > 64
+
+
+def test_validation_is_recorded_and_drawn_and_picks_the_best(run_dir, texts):
+    history = pf.read_history(run_dir)
+    rows = [row for row in history if "val_bleu" in row]
+    assert len(history) == 400 and [row["step"] for row in rows] == [100, 200, 300, 400]
+    sources, references = zip(*translation.Corpus([texts / "test.en", texts / "test.de"]), strict=True)
+    last = translation.load(run_dir, "last")
+    assert rows[-1]["val_bleu"] == sacrebleu.corpus_bleu(last.translate(sources, beam=1), [references]).score
+    batch = packing.make_batch(
+        [[pair] for pair in zip(*map(last.tokenizer.encode, (sources, references)), strict=True)]
+    )
+    logits = transformer.apply(last.params, last.config.model, batch.source, batch.target)
+    loss = torch.nn.functional.cross_entropy(logits.mT, batch.labels, ignore_index=packing.PAD)
+    assert (rows[-1]["val_loss"], rows[-1]["val_perplexity"]) == pytest.approx(
+        (loss.item(), loss.exp().item()), rel=1e-4
+    )
+    assert rows[0]["val_forced_bleu"] < rows[-1]["val_forced_bleu"] > 90
+    assert (run_dir / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_best_a_given_or_an_averaged_checkpoint_translates(texts, tmp_path, monkeypatch):
+    bleus = iter([0, 5, 0, 9, 0, 1, 0, 2, 0, 3])  # teacher-forced and real, in turn
+    monkeypatch.setattr(scores, "bleu", lambda *arguments: next(bleus))
+    for steps in (3, 5):
+        assert (
+            cli.main(train_arguments(texts, tmp_path, f"{TRAINED} --valid-every 1 --keep 2 --steps {steps}"))
+            == 0
+        )
+    assert pf.checkpoint.steps(tmp_path) == [2, 4, 5]
+    best, fourth, fifth = (translation.load(tmp_path, step).params for step in (2, 4, 5))
+    assert not best["embedding"].equal(fifth["embedding"])
+    assert_identical(
+        (translation.load(tmp_path).params, translation.load(tmp_path, "last").params), (best, fifth)
+    )
+    mean = pf.tree.map(lambda a, b: (a + b) / 2, fourth, fifth)
+    assert_close(translation.load(tmp_path, average=2).params, mean, 1e-7)
+    with pytest.raises(pf.PurefitError, match=r"has the steps \[2, 4, 5\]"):
+        translation.load(tmp_path, average=4)
+
+
+def test_n_best_lists_are_numbered_and_sorted(translate):
+    rows = [line.split("\t") for line in translate("red cat.\n\ndog runs.\n", "--n-best", "3").splitlines()]
+    assert [row[0] for row in rows] == list("1112333") and rows[0][2] == "rot Katze."
+    assert 0 > float(rows[0][1]) > float(rows[1][1]) >= float(rows[2][1])
+
+
+def test_samples_repeat_by_seed_however_lines_are_batched(run_dir, translate):
+    lines, translator = ["red cat.", "big dog runs here."] * 6, translation.load(run_dir)
+    sampled = translate("\n".join(lines), "--sample", "1", "--temperature", "2").splitlines()
+    assert sampled == translator.translate(lines, seed=1, temperature=2.0, read_ahead=5)
+    assert sampled != translator.translate(lines, seed=2, temperature=2.0) and len(set(sampled)) > 2
+    assert translator.translate(lines, seed=1, temperature=0.01) == translator.translate(lines, beam=1)
+
+
+def test_translation_reads_an_endless_stream_only_as_far_as_it_must(run_dir):
+    read = itertools.count()
+    results = translation.load(run_dir).stream(("cat." for _ in read), beam=1)
+    assert [found[0].text for found in itertools.islice(results, 1001)] == ["Katze."] * 1001
+    assert next(read) == 2000
+
+
+def test_another_pair_from_a_table_with_the_users_own_tokenizer(texts, tmp_path, capsys):
+    own = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="[UNK]"))
+    own.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    own.train(
+        [str(texts / "train.en"), str(texts / "train.de")],
+        tokenizers.trainers.WordLevelTrainer(special_tokens=["[UNK]"], show_progress=False),
+    )
+    own.enable_padding(length=9)
+    own.save(str(tmp_path / "own.json"))
+    pairs = translation.Corpus([texts / "train.en", texts / "train.de"])
+    (table := tmp_path / "pairs.jsonl").write_text(
+        "\n".join(json.dumps({"x": en, "y": de}) for en, de in pairs)
+    )
+    flags = f"--train {table} --languages y x --tokenizer {tmp_path / 'own.json'}"
+    flags += " --steps 300 --no-compile --precision fp32"
+    assert cli.main(train_arguments(texts, tmp_path / "run", flags)) == 0
+    assert translation.load(tmp_path / "run").translate(["rot Hund läuft."]) == ["red dog runs."]
+    assert cli.main(["evaluate", str(tmp_path / "run"), str(table), "--tokenize", "none", "--beam", "1"]) == 0
+    assert "tok:none" in capsys.readouterr().out
+    assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "served")]) == 0
+    [result] = ctranslate2.Translator(str(tmp_path / "served")).translate_batch([["rot", "Katze."]])
+    assert result.hypotheses == [["red", "cat."]]
+
+
+def test_init_from_takes_another_runs_model_and_tokenizer(run_dir, texts, tmp_path, capsys):
+    flags = f"--train {texts}/test.en {texts}/test.de --run-dir {tmp_path} --init-from {run_dir}"
+    flags += " --steps 1 --no-compile"
+    assert cli.main(["train", *flags.split(), "--width", "64"]) == 1
+    assert "has width 32, not 64" in capsys.readouterr().err
+    assert cli.main(["train", *flags.split(), "--learning-rate", "0"]) == 0
+    assert_identical(translation.load(tmp_path).params, translation.load(run_dir).params)
+    assert (tmp_path / "tokenizer.json").read_bytes() == (run_dir / "tokenizer.json").read_bytes()
 
 
 @pytest.mark.inductor

@@ -2,14 +2,13 @@
 
 import argparse
 import dataclasses
-import itertools
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 import tyro
@@ -18,14 +17,14 @@ from tyro.conf import OmitArgPrefixes, Positional
 
 import purefit as pf
 from purefit import translation
-from purefit.errors import ConfigError, PurefitError
+from purefit.errors import ConfigError, DataError, PurefitError, require_positive
 from purefit.loop import history, run_folder
 from purefit.text import printable
-from purefit.translation import PRESETS, TrainConfig, corpus, multi30k
+from purefit.translation import PRESETS, Corpus, Tokenizer, TrainConfig, datasets, runs
+from purefit.translation.corpus import decode_lines, is_table, parallel_lines
+from purefit.translation.scores import Tokenize
 
-_LINES_AT_ONCE = 2000
-
-Files = Annotated[tuple[Path, Path] | None, tyro.conf.arg(metavar="SRC TGT")]
+Files = Annotated[list[Path] | None, tyro.conf.arg(metavar="SRC TGT | TABLE ...")]
 RunDir = Annotated[Positional[Path], tyro.conf.arg(metavar="DIR", help="The run's folder.")]
 
 
@@ -46,14 +45,21 @@ class _OnDevice:
 class Train(_OnDevice):
     """Train a translation model. The same command again resumes it."""
 
-    preset: str
+    preset: Annotated[str, tyro.conf.arg(metavar="|".join(PRESETS))]
     """The settings to start from. Each has a flag below."""
     run_dir: Path
     """Where the tokenizer, settings and checkpoints go."""
     train: Files = None
-    """Text files with one sentence on each line. By default, Multi30k is downloaded."""
+    """Two text files with a sentence on each line, or TSV, JSON Lines or Parquet files. By default, the
+    preset's data set is downloaded."""
     valid: Files = None
-    """Files to score the model on at the end."""
+    """The same, to score the model on as it trains."""
+    tokenizer: Path | None = None
+    """Your own tokenizer.json. By default, one is learnt from the corpus."""
+    init_from: Path | None = None
+    """Another run's folder, whose model and tokenizer to start from."""
+    cache_dir: Path | None = None
+    """Where to keep the tokenised corpus, so that runs can share it. By default, in the run's folder."""
     compile: bool = True
     """Compiling takes a minute or two, which a very short run does not win back."""
     save_every: int = 500
@@ -61,53 +67,84 @@ class Train(_OnDevice):
     config: Annotated[TrainConfig, tyro.conf.arg(name="")]
 
     def run(self) -> None:
-        if self.save_every < 1:
-            raise ConfigError(f"--save-every must be at least 1, not {self.save_every}")
-        device, train_files, valid_files = self.chosen_device(), self.train, self.valid
-        if train_files is None:
-            splits = multi30k.fetch()
-            train_files, valid_files = splits["train"], valid_files or splits["val"]
-            if pf.distributed.is_main():
-                _tell(f"Multi30k is in {train_files[0].parent}")
-        sources, targets = corpus.read_parallel(train_files)
-        valid = corpus.read_parallel(valid_files) if valid_files else None
-        translator = translation.train(
+        require_positive(save_every=self.save_every)
+        device, (corpus, valid) = self.chosen_device(), self._corpora()
+        translation.train(
             self.config,
-            sources,
-            targets,
+            corpus,
             self.run_dir,
+            valid,
+            tokenizer=Tokenizer.read(self.tokenizer) if self.tokenizer else None,
+            init_from=translation.load(self.init_from) if self.init_from else None,
+            cache_dir=self.cache_dir,
             device=device,
             compile=self.compile,
             save_every=self.save_every,
             report=_tell,
         )
-        if valid and pf.distributed.is_main():
-            _print_scores(translator.translate(valid[0]), valid[1:], "validation ")
+        if valid is not None and pf.distributed.is_main():
+            sources, references = zip(*valid, strict=True)
+            hypotheses = translation.load(self.run_dir, device=device).translate(sources)
+            _print_scores(hypotheses, [references], self.config.tokenize, "validation ")
+
+    def _corpora(self) -> tuple[Corpus, Corpus | None]:
+        valid = None if self.valid is None else Corpus(self.valid, self.config.languages)
+        if self.train is not None:
+            return Corpus(self.train, self.config.languages), valid
+        splits = datasets.fetch(self.config.dataset, self.config.languages)
+        if pf.distributed.is_main():
+            _tell(f"the test set is {' '.join(map(str, splits['test'].paths))}")
+        return splits["train"], valid or splits["valid"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Searching(_OnDevice):
+class _Loading:
     run_dir: RunDir
+    checkpoint: Annotated[Literal["best", "last"] | int | None, tyro.conf.arg(metavar="best|last|STEP")] = (
+        None
+    )
+    """By default, the best by validation BLEU."""
+    average: int = 1
+    """Take the mean of so many checkpoints, up to the last or the chosen one."""
+
+    def load(self, device: str = "cpu") -> translation.Translator:
+        return translation.load(self.run_dir, self.checkpoint, average=self.average, device=device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Searching(_Loading, _OnDevice):
     beam: int | None = None
     """1 is greedy search. By default, the run's own."""
     length_penalty: float | None = None
     """Higher favours longer translations. By default, the run's own."""
-
-    def load(self) -> translation.Translator:
-        translator = translation.load(self.run_dir, self.chosen_device())
-        given = {"beam": self.beam, "length_penalty": self.length_penalty}
-        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-        return dataclasses.replace(translator, config=dataclasses.replace(translator.config, **changes))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Translate(_Searching):
     """Translate standard input to standard output, line for line."""
 
+    n_best: int | None = None
+    """Print so many translations of each line, as its number, the score and the text, between tabs."""
+    sample: Annotated[int | None, tyro.conf.arg(metavar="SEED")] = None
+    """Draw translations from the model, in place of a search."""
+    temperature: float = 1.0
+    """Below 1, samples keep closer to the likeliest words."""
+
     def run(self) -> None:
-        translator, lines = self.load(), corpus.decode_lines(sys.stdin.buffer, "standard input")
-        while chunk := list(itertools.islice(lines, 1 if sys.stdin.isatty() else _LINES_AT_ONCE)):
-            sys.stdout.buffer.write("".join(f"{line}\n" for line in translator.translate(chunk)).encode())
+        results = self.load(self.chosen_device()).stream(
+            decode_lines(sys.stdin.buffer, "standard input"),
+            beam=self.beam,
+            length_penalty=self.length_penalty,
+            n_best=1 if self.n_best is None else self.n_best,
+            seed=self.sample,
+            temperature=self.temperature,
+            read_ahead=1 if sys.stdin.isatty() else 1000,
+        )
+        for number, found in enumerate(results, 1):
+            rows = [
+                text if self.n_best is None else f"{number}\t{score:.4f}\t{text}" for text, score in found
+            ]
+            sys.stdout.buffer.write("".join(f"{row}\n" for row in rows).encode())
             sys.stdout.buffer.flush()
 
 
@@ -115,16 +152,32 @@ class Translate(_Searching):
 class Evaluate(_Searching):
     """Translate a file, and score it with sacreBLEU's BLEU and chrF."""
 
-    source: Annotated[Positional[Path], tyro.conf.arg(metavar="SRC")]
-    """The sentences to translate."""
-    references: Annotated[Positional[list[Path]], tyro.conf.arg(metavar="REF [REF ...]")]
-    """Their translations, as plain text."""
+    files: Annotated[Positional[list[Path]], tyro.conf.arg(metavar="SRC REF [REF ...]")]
+    """The sentences and their translations, as plain text. Or one table with both."""
+    tokenize: Tokenize | None = None
+    """How BLEU splits words. By default, the run's own."""
 
     def run(self) -> None:
-        if not self.references:
-            raise ConfigError("evaluate needs at least one reference file: purefit evaluate DIR SRC REF")
-        sources, *references = corpus.read_parallel([self.source, *self.references])
-        _print_scores(self.load().translate(sources), references)
+        translator, files = self.load(self.chosen_device()), self.files
+        several = len(files) > 2 and not any(map(is_table, files))
+        if not (
+            rows := list(parallel_lines(files) if several else Corpus(files, translator.config.languages))
+        ):
+            raise DataError(f"{files[0]} is empty")
+        sources, *references = zip(*rows, strict=True)
+        hypotheses = translator.translate(sources, beam=self.beam, length_penalty=self.length_penalty)
+        _print_scores(hypotheses, references, self.tokenize or translator.config.tokenize)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(_Loading):
+    """Write a run's model in CTranslate2's format, for serving."""
+
+    output: Annotated[Positional[Path], tyro.conf.arg(metavar="OUT")]
+    """A new folder."""
+
+    def run(self) -> None:
+        translation.export(self.load(), self.output)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,9 +197,8 @@ class Inspect:
             return
         newest = pf.checkpoint.read(self.run_dir)
         print(f"the newest whole one is step {newest.step}")
-        logs = newest.extras.get("logs") if isinstance(newest.extras, dict) else None
-        for path, value in history.scalars(logs).items():
-            print(printable(f"logs.{path} = {float(value):.6g}"))
+        for path, value in history.scalars(_last_report(newest.extras)).items():
+            print(printable(f"{path} = {float(value):.6g}"))
         tensors = {printable(path): x for path, x in newest.leaves.items() if isinstance(x, torch.Tensor)}
         params = {
             path.removeprefix("params."): x for path, x in tensors.items() if path.startswith("params.")
@@ -155,15 +207,30 @@ class Inspect:
         Console().print(pf.tree.table(params or tensors, depth=4))
 
 
-_COMMANDS = {"train": Train, "translate": Translate, "evaluate": Evaluate, "inspect": Inspect}
+def _last_report(extras: Any) -> dict[str, Any]:
+    """The last step's logs and, in a translation run, its best validation."""
+    extras = extras if isinstance(extras, dict) else {}
+    best = {name: x for name, x in (extras.get("supervisor") or {}).items() if name.startswith("best_")}
+    return {"logs": extras.get("logs"), **best}
+
+
+_COMMANDS = {
+    "train": Train,
+    "translate": Translate,
+    "evaluate": Evaluate,
+    "inspect": Inspect,
+    "export": Export,
+}
 
 
 def _tell(line: str) -> None:
     print(printable(line), file=sys.stderr)
 
 
-def _print_scores(hypotheses: Sequence[str], references: Sequence[Sequence[str]], prefix: str = "") -> None:
-    for name, score in translation.score(hypotheses, references).items():
+def _print_scores(
+    hypotheses: Sequence[str], references: Sequence[Sequence[str]], tokenize: Tokenize, prefix: str = ""
+) -> None:
+    for name, score in translation.score(hypotheses, references, tokenize=tokenize).items():
         print(f"{prefix}{name} {score.value:.2f}  {score.signature}")
 
 
@@ -179,11 +246,15 @@ def _parse(arguments: Sequence[str]) -> Any:
 
 
 def _train_defaults(arguments: Sequence[str]) -> Train:
-    """The preset is read first, because it gives the other flags their defaults."""
+    """The preset, and a model to start from, are read first: they give the other flags their defaults."""
     parser = argparse.ArgumentParser("purefit train", add_help=False, allow_abbrev=False)
     parser.add_argument("--preset", choices=PRESETS, default=next(iter(PRESETS)))
-    preset = parser.parse_known_args(arguments)[0].preset
-    return Train(preset=preset, run_dir=tyro.MISSING, config=PRESETS[preset])
+    parser.add_argument("--init-from", "--init_from", type=Path)
+    first = parser.parse_known_args(arguments)[0]
+    config = PRESETS[first.preset]
+    if first.init_from:
+        config = dataclasses.replace(config, model=runs.read_config(first.init_from).model)
+    return Train(preset=first.preset, run_dir=tyro.MISSING, config=config)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,5 +1,8 @@
 """The errors and warnings that callers may want to catch by type."""
 
+import importlib
+from typing import Any
+
 
 class PurefitError(Exception):
     """A fault in the input or the surroundings, with a message that is meant for the user."""
@@ -37,6 +40,10 @@ class RecompileError(PurefitError, RuntimeError):
     """A jitted function keeps meeting arguments that need a new compilation."""
 
 
+class MissingExtraError(PurefitError, ImportError):
+    """A feature needs a package that is not installed by default."""
+
+
 class EagerWarning(UserWarning):
     """A jitted function, or a part of it, runs without being compiled."""
 
@@ -46,3 +53,12 @@ def require_positive(**settings: float | None) -> None:
     for name, value in settings.items():
         if value is not None and not value > 0:
             raise ConfigError(f"{name} must be above zero, not {value}")
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """A module that one of purefit's extras brings."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        package = (error.name or module).partition(".")[0]
+        raise MissingExtraError(f"this needs purefit's {extra!r} extra: pip install {package}") from error

@@ -1,9 +1,13 @@
 import gzip
+import io
+import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from purefit.errors import DataError
-from purefit.translation import corpus
+from purefit.translation import Corpus, corpus
 
 CLEAN = "Ein Hund\n\nläuft\n"
 
@@ -19,12 +23,12 @@ CLEAN = "Ein Hund\n\nläuft\n"
 )
 def test_files_as_people_save_them_read_like_the_clean_one(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert corpus.read_lines(tmp_path / name) == ["Ein Hund", "", "läuft"]
+    assert list(corpus.lines(tmp_path / name)) == ["Ein Hund", "", "läuft"]
 
 
 def test_only_a_line_feed_ends_a_sentence(tmp_path):
     (tmp_path / "odd").write_bytes("a\rb\x85c\u2028d\fe\nf\n".encode())
-    assert len(corpus.read_lines(tmp_path / "odd")) == 2
+    assert len(list(corpus.lines(tmp_path / "odd"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -41,16 +45,66 @@ def test_only_a_line_feed_ends_a_sentence(tmp_path):
 def test_what_cannot_be_read_is_refused_with_its_place(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(DataError, match=message):
-        corpus.read_parallel([tmp_path / name])
+        list(Corpus([tmp_path / name] * 2))
 
 
 def test_files_of_different_lengths_are_refused_with_names_and_counts(tmp_path):
     (tmp_path / "en").write_text("a\nb\n")
     (tmp_path / "de").write_text("a\n")
     with pytest.raises(DataError, match=r"en has 2, .*de has 1"):
-        corpus.read_parallel([tmp_path / "en", tmp_path / "de"])
+        list(Corpus([tmp_path / "en", tmp_path / "de"]))
 
 
 def test_real_files_with_odd_line_breaks_stay_aligned(corpora):
-    sources, _ = corpus.read_parallel([corpora / "news/train.en", corpora / "news/train.de"])
-    assert len(sources) == 54_735
+    assert len(list(Corpus([corpora / "news/train.en", corpora / "news/train.de"]))) == 54_735
+
+
+PAIRS = [('"Yes," he said', "« Oui », dit-il"), ("", ""), ("a\u2028b", '"')]
+
+
+def json_lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\r\n" for record in records).encode()
+
+
+def parquet(table):
+    pq.write_table(pa.table(table), content := io.BytesIO())
+    return content.getvalue()
+
+
+RECORDS = [{"fr": target, "en": source} for source, target in PAIRS]
+TABLES = {
+    "plain.tsv": "".join(f"{source}\t{target}\n" for source, target in PAIRS).encode(),
+    "header.TSV": ("FR\ten\r\n" + "\r\n".join(f"{target}\t{source}" for source, target in PAIRS)).encode(
+        "utf-8-sig"
+    ),
+    "flat.jsonl": json_lines(RECORDS),
+    "nested.jsonl.gz": gzip.compress(json_lines({"id": 1, "translation": record} for record in RECORDS)),
+    "hub.parquet": parquet({"translation": [RECORDS[0], None, RECORDS[2]]}),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_every_table_gives_the_same_pairs(tmp_path, name):
+    (tmp_path / name).write_bytes(TABLES[name])
+    assert list(Corpus([tmp_path / name] * 2, ("en", "fr"))) == PAIRS * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.tsv", b"a\tb\nc\td\te\n", r"a\.tsv, line 2, has 3 columns"),
+        ("a.tsv", b"a,b\n", "line 1, has 1 columns"),
+        ("a.jsonl", TABLES["flat.jsonl"], r"line 1, has the keys \['fr', 'en'\].*--languages"),
+        ("a.jsonl", b'{"en": "a", "de": "b"}\n{"en": "a",', "line 2, is not one JSON object"),
+        ("a.jsonl", b'{"en": "a", "de": "\\ud800"}', "line 1, is not one JSON object of text"),
+        ("a.jsonl", b'{"en": "a", "de": 0}', "line 1, has a sentence that is not a string"),
+        ("a.parquet", TABLES["hub.parquet"], "row 1, has the keys"),
+        ("a.parquet", TABLES["hub.parquet"][:-9], r"cannot read .*a\.parquet"),
+        ("a.csv", b"a,b\n", "two text files"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_table_is_refused_with_its_place(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=message):
+        list(Corpus([tmp_path / name]))

@@ -4,10 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import purefit as pf
-from purefit.translation import PRESETS, corpus, packing, training
-from purefit.translation.tokenizer import Tokenizer
+from purefit.translation import Corpus, Tokenizer, cache, packing
 
 sentences = st.lists(st.integers(3, 99), min_size=1, max_size=11)
+
+
+def pack_batches(pairs, *, max_length, batch_tokens, micro_batch_tokens=None, seed):
+    sizes = np.array([(len(source) + 1, len(target) + 1) for source, target in pairs])
+    layout = packing.pack(sizes, packing.row_lengths(sizes, max_length, batch_tokens))
+    return packing.batches(pairs, layout, batch_tokens, micro_batch_tokens, seed=seed)
 
 
 def unpack(batch):
@@ -23,7 +28,7 @@ def unpack(batch):
 
 @given(st.lists(st.tuples(sentences, sentences), min_size=1, max_size=40), st.integers(12, 80))
 def test_every_pair_comes_once_an_epoch_in_one_shape_within_the_budget(pairs, budget):
-    packed = packing.pack_batches(pairs, max_length=12, batch_tokens=budget, seed=0)
+    packed = pack_batches(pairs, max_length=12, batch_tokens=budget, seed=0)
     batches = list(packed.batches.epoch(1))
     assert sorted(pair for batch in batches for pair in unpack(batch)) == sorted(pairs)
     assert len({tuple(leaf.shape for leaf in pf.tree.leaves(batch)) for batch in batches}) == 1
@@ -48,14 +53,23 @@ def test_padding_is_small_when_one_language_is_wordier(ratio):
     lengths = generator.gamma(6, 2.5, 3000)
     sizes = np.stack([lengths, lengths * ratio * generator.normal(1, 0.15, 3000)], 1).clip(1, 63).astype(int)
     pairs = [([3] * source, [3] * target) for source, target in sizes]
-    assert measured_padding(packing.pack_batches(pairs, max_length=64, batch_tokens=2048, seed=0)) < 0.1
+    assert measured_padding(pack_batches(pairs, max_length=64, batch_tokens=2048, seed=0)) < 0.1
 
 
 @pytest.mark.parametrize(("name", "max_length"), [("multi30k", 64), ("news", 128)])
-def test_padding_is_under_a_tenth_on_real_text(corpora, name, max_length):
-    sources, targets = corpus.read_parallel([corpora / name / "train.en", corpora / name / "train.de"])
-    tokenizer = Tokenizer.train(sources[::5] + targets[::5], PRESETS["multi30k-quick"].model.vocabulary)
-    pairs, _ = training.encode_pairs(tokenizer, sources, targets, max_length)
-    assert (
-        measured_padding(packing.pack_batches(pairs, max_length=max_length, batch_tokens=2048, seed=0)) < 0.1
-    )
+def test_padding_is_under_a_tenth_on_real_text(corpora, tmp_path, name, max_length):
+    corpus = Corpus([corpora / name / "train.en", corpora / name / "train.de"])
+    pairs = cache.tokenised(corpus, Tokenizer.from_pairs(list(corpus)[::5], 6000), max_length, tmp_path)
+    assert measured_padding(packing.batches(pairs, pairs.layout(max_length, 2048), 2048, seed=0)) < 0.1
+
+
+@pytest.mark.parametrize(("batch_tokens", "micro_batch_tokens"), [(25_000, 6400), (50_000, 900), (100, 20)])
+def test_micro_batches_hold_the_same_update_within_their_own_budget(batch_tokens, micro_batch_tokens):
+    sizes = np.random.default_rng(0).integers(1, 15, (9000, 2))
+    pairs = [([3 + number] * source, [3] * target) for number, (source, target) in enumerate(sizes)]
+    options = {"max_length": 16, "batch_tokens": batch_tokens, "seed": 0}
+    whole = pack_batches(pairs, **options).batches[1]
+    parts = pack_batches(pairs, **options, micro_batch_tokens=micro_batch_tokens).batches[1]
+    assert sorted(pair for part in parts for pair in unpack(part)) == sorted(unpack(whole))
+    [shape] = {part.labels.shape for part in parts}
+    assert shape.numel() <= micro_batch_tokens < whole.labels.numel() <= batch_tokens

@@ -6,7 +6,7 @@ from purefit.translation import corpus, score
 
 def test_the_published_wmt22_scores(corpora):
     names = ("hyp.OpenNMT.de", "ref.A.de", "ref.B.de")
-    hypotheses, *references = corpus.read_parallel([corpora / "wmt22" / name for name in names])
+    hypotheses, *references = [list(corpus.lines(corpora / "wmt22" / name)) for name in names]
     one, both = score(hypotheses, references[:1]), score(hypotheses, references)
     found = [one["BLEU"].value, both["BLEU"].value, one["chrF"].value]
     assert found == pytest.approx([35.6851, 48.3994, 62.1349], abs=1e-4)

@@ -1,13 +1,16 @@
 import itertools
 import math
+from collections import Counter
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
+import purefit as pf
 from purefit.translation.packing import BOS, EOS
-from purefit.translation.search import Decoder, beam_search, greedy_search
+from purefit.translation.search import Decoder, beam_search, greedy_search, sample
 
 WORDS = (0, 1, 3)  # with EOS, the whole vocabulary
 
@@ -36,30 +39,34 @@ def random_model(seed):
     return model
 
 
-def exhaustive(model, sentence, limit, penalty):
+def exhaustive(model, sentence, limit, penalty, count=1):
     def score(tokens):
         total = sum(model(sentence, (BOS, *tokens[:place]))[token] for place, token in enumerate(tokens))
         return float(total) / ((5 + len(tokens)) / 6) ** penalty
 
     ended = [(*words, EOS) for length in range(limit) for words in itertools.product(WORDS, repeat=length)]
-    best = max([*ended, *itertools.product(WORDS, repeat=limit)], key=score)
-    return [token for token in best if token != EOS], pytest.approx(score(best), abs=1e-5)
+    best = sorted([*ended, *itertools.product(WORDS, repeat=limit)], key=score, reverse=True)[:count]
+    return [([token for token in one if token != EOS], pytest.approx(score(one), abs=1e-5)) for one in best]
 
 
 limits = st.lists(st.integers(1, 4), min_size=1, max_size=3)
 
 
-@given(st.integers(0, 10_000), limits, st.sampled_from([0.0, 0.6, 3.0]))
-def test_a_beam_wider_than_the_vocabulary_finds_what_exhaustive_search_does(seed, limits, penalty):
+@given(st.integers(0, 10_000), limits, st.sampled_from([0.0, 0.6, 3.0]), st.sampled_from([1, 3]))
+def test_a_beam_wider_than_the_vocabulary_finds_what_exhaustive_search_does(seed, limits, penalty, count):
     model = random_model(seed)
-    found = beam_search(toy_decoder(model, len(limits)), torch.tensor(limits), 40, penalty)
-    assert found == [exhaustive(model, sentence, limit, penalty) for sentence, limit in enumerate(limits)]
+    found = beam_search(toy_decoder(model, len(limits)), torch.tensor(limits), 120, penalty, count)
+    assert found == [
+        exhaustive(model, sentence, limit, penalty, count) for sentence, limit in enumerate(limits)
+    ]
 
 
 @given(st.integers(0, 10_000), limits)
 def test_a_beam_of_one_is_greedy(seed, limits):
     decoder = toy_decoder(random_model(seed), len(limits))
-    assert beam_search(decoder, torch.tensor(limits), 1) == greedy_search(decoder, torch.tensor(limits))
+    assert beam_search(decoder, torch.tensor(limits), 1) == [
+        [one] for one in greedy_search(decoder, torch.tensor(limits))
+    ]
 
 
 @given(st.integers(0, 10_000), st.integers(2, 4))
@@ -76,11 +83,12 @@ def test_a_length_penalty_lets_the_longer_output_win_after_a_shorter_one_has_end
 
     for penalty, tokens in ((0.0, []), (2.0, [3, 3, 3])):
         [found] = beam_search(toy_decoder(model, 1), torch.tensor([5]), 2, penalty)
-        assert found.tokens == tokens and found == exhaustive(model, 0, 5, penalty)
+        assert found[0].tokens == tokens and found == exhaustive(model, 0, 5, penalty)
 
 
 @pytest.mark.parametrize(
-    "search", [greedy_search, lambda decoder, limits: beam_search(decoder, limits, 3, 0.6)]
+    "search",
+    [greedy_search, lambda decoder, limits: [found[0] for found in beam_search(decoder, limits, 3, 0.6)]],
 )
 def test_models_that_always_end_never_end_or_are_broken_give_one_result_each(search):
     def results(probabilities):
@@ -90,3 +98,20 @@ def test_models_that_always_end_never_end_or_are_broken_give_one_result_each(sea
     assert results([0, 0, 1.0, 0]) == [[], []]
     assert results([0.2, 0, 0, 0.8]) == [[3, 3], [3, 3, 3, 3]]
     assert len(results([math.nan] * 4)) == 2
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.5])
+def test_samples_follow_the_model_and_their_own_keys(temperature):
+    probabilities = torch.tensor([0.2, 0.0, 0.3, 0.5], dtype=torch.float64)
+    decoder = toy_decoder(lambda sentence, prefix: probabilities.log(), 3000)
+    keys, limits = pf.random.split(pf.random.key(0), 3000), torch.full((3000,), 2)
+    found, weights = sample(decoder, limits, keys, temperature), probabilities ** (1 / temperature)
+    share = (weights / weights.sum()).tolist()
+    expected = {(): share[EOS]} | {(a,): share[a] * share[EOS] for a in (0, 3)}
+    expected |= {(a, b): share[a] * share[b] for a in (0, 3) for b in (0, 3)}
+    counts = Counter(tuple(one.tokens) for one in found)
+    assert stats.chisquare([counts[x] for x in expected], [3000 * p for p in expected.values()]).pvalue > 1e-4
+    assert (
+        sample(decoder._replace(cache=decoder.cache[:9]), limits[:9], keys[50:59], temperature)
+        == found[50:59]
+    )

@@ -1,7 +1,6 @@
 """Hooks that record a run. On several ranks, only rank 0 writes."""
 
 import csv
-import importlib
 import io
 from collections.abc import Callable, Sequence
 from os import PathLike
@@ -11,16 +10,9 @@ from typing import Any
 import torch
 
 from purefit import distributed, files, tree
-from purefit.errors import ConfigError, require_positive
+from purefit.errors import ConfigError, import_extra, require_positive
 from purefit.hooks.events import BatchEnd, EpochEnd, Event, Hook, Row, RunEnd, RunStart
 from purefit.tree import Tree
-
-
-def _extra(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(f"this needs {extra}: pip install {extra}") from error
 
 
 def _columns(history: Sequence[Row]) -> list[str]:
@@ -62,7 +54,7 @@ def plot_history(history: Sequence[Row]) -> Any:
     if not names:
         raise ConfigError("the history has nothing to plot")
     width, height = min(3, len(names)), -(-len(names) // 3)
-    figure = _extra("matplotlib.figure", "matplotlib").Figure((4 * width, 3 * height), layout="constrained")
+    figure = import_extra("matplotlib.figure", "plot").Figure((4 * width, 3 * height), layout="constrained")
     clock = "epoch" if "epoch" in history[0] else "step"
     for place, name in enumerate(names, 1):
         axes = figure.add_subplot(height, width, place)
@@ -76,15 +68,16 @@ def plot_history(history: Sequence[Row]) -> Any:
     return figure
 
 
+def picture(history: Sequence[Row], format: str = "png") -> bytes:
+    """`plot_history` as the content of a file."""
+    plot_history(history).savefig(content := io.BytesIO(), format=format)
+    return content.getvalue()
+
+
 def plot(path: str | PathLike[str]) -> Hook:
     """Keep `plot_history` in a picture, in the format that its suffix names."""
-    _extra("matplotlib", "matplotlib")
-
-    def render(history: Sequence[Row]) -> bytes:
-        plot_history(history).savefig(picture := io.BytesIO(), format=Path(path).suffix[1:] or "png")
-        return picture.getvalue()
-
-    return _rewriting(path, render)
+    import_extra("matplotlib", "plot")
+    return _rewriting(path, lambda history: picture(history, Path(path).suffix[1:] or "png"))
 
 
 def layer_statistics(grads: Tree) -> dict[str, Row]:
@@ -120,7 +113,7 @@ def gradient_statistics(report: Callable[[int, dict[str, Row]], Any], every: int
 
 def tensorboard(folder: str | PathLike[str], *, gradients_every: int | None = None) -> Hook:
     """Log each epoch's row to TensorBoard by step, and gradient statistics every so many steps."""
-    summary_writer = _extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
+    summary_writer = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
     writers: list[Any] = []
 
     def write(step: int, values: Row) -> None:

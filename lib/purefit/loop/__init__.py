@@ -5,12 +5,13 @@ from purefit.loop.evaluation import Prediction, evaluate, predict, predictions
 from purefit.loop.fit import Run, fit
 from purefit.loop.history import read_history
 from purefit.loop.progress import Progress
-from purefit.loop.train import train
+from purefit.loop.train import Supervisor, train
 
 __all__ = [
     "Prediction",
     "Progress",
     "Run",
+    "Supervisor",
     "evaluate",
     "fit",
     "predict",

@@ -1,8 +1,24 @@
 """Machine translation with the Transformer of "Attention Is All You Need"."""
 
-from purefit.translation.config import PRESETS, ModelConfig, TrainConfig
+from purefit.translation.config import ModelConfig, TrainConfig
+from purefit.translation.corpus import Corpus
+from purefit.translation.export import export
+from purefit.translation.presets import PRESETS
+from purefit.translation.runs import load
 from purefit.translation.scores import score
-from purefit.translation.training import load, train
+from purefit.translation.tokenizer import Tokenizer
+from purefit.translation.training import train
 from purefit.translation.translator import Translator
 
-__all__ = ["PRESETS", "ModelConfig", "TrainConfig", "Translator", "load", "score", "train"]
+__all__ = [
+    "PRESETS",
+    "Corpus",
+    "ModelConfig",
+    "Tokenizer",
+    "TrainConfig",
+    "Translator",
+    "export",
+    "load",
+    "score",
+    "train",
+]

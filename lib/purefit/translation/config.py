@@ -1,12 +1,11 @@
-"""What a translation run can be told, and the presets. Every field is a flag of `purefit train`."""
+"""What a translation run can be told. Every field is a flag of `purefit train`."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from purefit.errors import ConfigError
+from purefit.translation.scores import Tokenize
 from purefit.translation.search import check_settings
-
-MIN_VOCABULARY = 259  # every byte, and three special tokens
 
 
 def _require(config: Any, names: str, low: float, high: float = float("inf")) -> None:
@@ -55,15 +54,15 @@ class TrainConfig:
     steps: int
     """Updates in all. A finished run goes on if it is given more."""
     batch_tokens: int
-    """Tokens a side in one micro-batch, padding included."""
+    """Tokens a side in one update, padding included."""
     max_length: int
     """Tokens in a sentence, with its end mark. Training drops longer pairs."""
     learning_rate: float
     """The peak, after which the rate falls with the inverse square root of the step."""
     warmup_steps: int
     """Updates until the peak."""
-    micro_batches: int = 1
-    """Micro-batches in one update."""
+    micro_batch_tokens: int | None = None
+    """The most tokens a side to compute at once, on all ranks together. Fewer need less memory."""
     weight_decay: float = 0.0
     """Decoupled, as in AdamW."""
     label_smoothing: float = 0.1
@@ -73,41 +72,33 @@ class TrainConfig:
     """The run's default for translating."""
     length_penalty: float = 0.6
     """The run's default for translating."""
+    tokenize: Tokenize = "13a"
+    """How BLEU splits words: none for tokenised text, zh or char for scripts without spaces."""
     seed: int = 0
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """auto takes bf16 where the device has instructions for it, and a resumed run keeps its own."""
+    valid_every: int = 1000
+    """Updates between validations."""
+    keep: int = 3
+    """How many of the newest checkpoints stay, beside the best."""
+    languages: tuple[str, str] = ("en", "de")
+    """The source's and the target's name in a table, or in the data set."""
+    dataset: Literal["multi30k", "wmt14"] = "multi30k"
+    """What to download if no files are given."""
 
     def __post_init__(self) -> None:
-        _require(self, "steps micro_batches warmup_steps", 1)
+        _require(self, "steps warmup_steps valid_every keep", 1)
+        if self.micro_batch_tokens is not None:
+            _require(self, "micro_batch_tokens", self.max_length)
+        if self.languages[0] == self.languages[1]:
+            raise ConfigError(f"languages must be two different names, not {self.languages}")
         _require(self, "max_length", 2)
         _require(self, "batch_tokens", self.max_length)
         _require(self, "learning_rate weight_decay", 0)
         _require(self, "label_smoothing average_decay", 0, 1)
         _require(self, "seed", 0, 2**63)
-        _require(self.model, "vocabulary", MIN_VOCABULARY)
         check_settings(self.beam, self.length_penalty)
 
-
-PRESETS = {
-    "multi30k-quick": TrainConfig(
-        ModelConfig(
-            vocabulary=6000,
-            width=128,
-            heads=4,
-            feed_forward=512,
-            encoder_layers=3,
-            decoder_layers=3,
-            norm="pre",
-            activation="relu",
-            dropout=0.15,
-        ),
-        steps=3000,
-        batch_tokens=2048,
-        max_length=64,
-        learning_rate=5e-3,
-        warmup_steps=400,
-        average_decay=0.998,
-        beam=5,
-        length_penalty=1.0,
-    ),
-}
+    @property
+    def accumulates(self) -> bool:
+        return self.micro_batch_tokens is not None and self.micro_batch_tokens < self.batch_tokens

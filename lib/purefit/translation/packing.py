@@ -1,15 +1,17 @@
 """Sentence pairs packed into rows of one fixed shape, so that a run compiles its step once."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from purefit import data
+from purefit.errors import ConfigError
 
 PAD, BOS, EOS = 0, 1, 2
 
@@ -60,26 +62,49 @@ def make_batch(rows: Sequence[Sequence[Pair]], lengths: tuple[int, int] | None =
     )
 
 
-def pack(sizes: np.ndarray, lengths: tuple[int, int]) -> list[list[int]]:
-    """Share items of `sizes` `[n, 2]` among few rows that hold `lengths`. Gives each row's items.
+class Layout(NamedTuple):
+    """Which pairs share a row: row `r` has `items[starts[r] : starts[r + 1]]`."""
+
+    items: np.ndarray
+    starts: np.ndarray
+    lengths: tuple[int, int]  # of a row's source and target
+    tokens: int  # on both sides of all rows, without padding
+
+
+def row_lengths(sizes: np.ndarray, max_length: int, budget: int) -> tuple[int, int]:
+    """`max_length` for the terser language, and more for the other, so that both sides fill up together."""
+    totals = sizes.sum(0, dtype=np.int64)
+    stride = min(16, max(1, max_length // 4))  # kernels are shorter and faster on whole vectors
+    extra = (max_length * (totals / totals.min() - 1) / stride).round() * stride
+    source, target = np.minimum(max_length + extra, budget)
+    return int(source), int(target)
+
+
+def pack(sizes: np.ndarray, lengths: tuple[int, int]) -> Layout:
+    """Share pairs of `sizes` `[n, 2]`, end marks included, among few rows that hold `lengths`.
 
     It plans a row from the histogram of sizes, and repeats the plan while those sizes last, so the search
-    takes time by the number of different sizes and not by the number of items.
+    takes time by the number of different sizes and not by the number of pairs.
     """
     room = np.array(lengths)
     if (sizes > room).any():
         raise ValueError(f"an item of size {sizes[(sizes > room).any(1)][0].tolist()} exceeds {lengths}")
-    kinds, kind_of, left = np.unique(sizes, axis=0, return_inverse=True, return_counts=True)
-    by_kind = np.split(np.argsort(kind_of.ravel(), kind="stable"), left.cumsum()[:-1])
-    waiting = [items.tolist() for items in by_kind]
-    rows = []
+    codes = sizes[:, 0].astype(np.int64) * (room[1] + 1) + sizes[:, 1]
+    by_kind = np.argsort(codes, kind="stable")
+    _, firsts, left = np.unique(codes[by_kind], return_index=True, return_counts=True)
+    kinds, items, widths = sizes[by_kind[firsts]].astype(np.int64), [], []
     while left.any():
         plan = _plan_row(kinds, left.copy(), room)
         used, uses = np.unique(plan, return_counts=True)
         repeats = (left[used] // uses).min()
-        left[used] -= repeats * uses
-        rows += [[waiting[kind].pop() for kind in plan] for _ in range(repeats)]
-    return rows
+        columns = []
+        for kind in plan:
+            left[kind] -= repeats
+            columns.append(by_kind[firsts[kind] + left[kind] :][:repeats])
+        items.append(np.stack(columns, 1).ravel())
+        widths.append(np.full(repeats, len(plan)))
+    starts = np.concatenate([[0], *widths]).cumsum()
+    return Layout(np.concatenate(items), starts, lengths, int(sizes.sum(dtype=np.int64)))
 
 
 def _plan_row(kinds: np.ndarray, left: np.ndarray, room: np.ndarray) -> list[int]:
@@ -104,31 +129,33 @@ class Packed:
     padding: float  # the share of all positions, on both sides
 
 
-def pack_batches(pairs: Sequence[Pair], *, max_length: int, batch_tokens: int, seed: int) -> Packed:
+def batches(
+    pairs: Sequence[Pair],
+    layout: Layout,
+    batch_tokens: int,
+    micro_batch_tokens: int | None = None,
+    *,
+    seed: int,
+) -> Packed:
     """Batches of at most `batch_tokens` positions a side. Each epoch has every pair once, in a new order.
 
-    Rows hold `max_length` tokens of the terser language, and more of the other in proportion, so that both
-    sides fill up together.
+    With `micro_batch_tokens`, each is the same rows as a list of micro-batches of one shape.
     """
-    sizes = np.array([(len(source) + 1, len(target) + 1) for source, target in pairs])
-    totals = sizes.sum(0)
-    stride = min(16, max(1, max_length // 4))  # kernels are shorter and faster on whole vectors
-    extra = (max_length * (totals / totals.min() - 1) / stride).round() * stride
-    stretched = np.minimum(max_length + extra, batch_tokens)
-    lengths = int(stretched[0]), int(stretched[1])
-    rows = pack(sizes, lengths)
-    per_epoch = -(-len(rows) // (batch_tokens // max(lengths)))
-    height = -(-len(rows) // per_epoch)
-    order = data.epoch_orders(len(rows), seed)
+    rows, lengths = len(layout.starts) - 1, layout.lengths
+    if (budget := micro_batch_tokens or batch_tokens) < max(lengths):
+        raise ConfigError(f"a micro-batch of {budget} tokens cannot hold one row of {max(lengths)}")
+    per_epoch = math.ceil(rows / (batch_tokens // max(lengths)))
+    parts = math.ceil(math.ceil(rows / per_epoch) / (budget // max(lengths)))
+    height = math.ceil(rows / (per_epoch * parts))
+    order = data.epoch_orders(rows, seed)
 
-    def load(epoch: int, index: int) -> Batch:
+    def load(epoch: int, index: int) -> Batch | list[Batch]:
         # Dealt out like cards, so that no batch is more than one row short.
-        chosen = [[pairs[item] for item in rows[row]] for row in order(epoch)[index::per_epoch].tolist()]
-        return make_batch(chosen + [[]] * (height - len(chosen)), lengths)
+        spans = [layout.starts[row : row + 2] for row in order(epoch)[index::per_epoch].tolist()]
+        chosen = [[pairs[item] for item in layout.items[start:end].tolist()] for start, end in spans]
+        chosen += [[]] * (parts * height - len(chosen))
+        found = [make_batch(chosen[part::parts], lengths) for part in range(parts)]
+        return found if micro_batch_tokens else found[0]
 
-    def describe() -> dict[str, Any]:
-        tokens = np.fromiter(itertools.chain.from_iterable(itertools.chain.from_iterable(pairs)), np.int32)
-        return {"fingerprint": data.fingerprint([sizes, tokens]), "shape": [height, *lengths], "seed": seed}
-
-    padding = 1 - totals.sum() / (per_epoch * height * sum(lengths))
-    return Packed(data.Batches(load, per_epoch, describe, shuffles=True), float(padding))
+    padding = 1 - layout.tokens / (per_epoch * parts * height * sum(lengths))
+    return Packed(data.Batches(load, per_epoch, shuffles=True), padding)

@@ -1,11 +1,13 @@
-"""Batched greedy and beam search. A sentence leaves the batch when its result is settled."""
+"""Batched greedy search, sampling and beam search. A sentence leaves the batch when its result is settled."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from purefit import random
 from purefit.errors import ConfigError
 from purefit.translation.packing import BOS, EOS
 
@@ -45,34 +47,57 @@ def check_settings(beam: int, length_penalty: float) -> None:
 
 def greedy_search(decoder: Decoder, limits: Tensor) -> list[Hypothesis]:
     """Take the likeliest token each time. Result `i` is cut off after `limits[i]` tokens."""
+    return _one_path(decoder, limits, lambda log_probs, active, length: log_probs.argmax(-1))
+
+
+def sample(decoder: Decoder, limits: Tensor, keys: Tensor, temperature: float = 1.0) -> list[Hypothesis]:
+    """Draw each token from the model. Result `i` depends on `keys[i]`, and not on its neighbours."""
+    if not 0 < temperature < math.inf:
+        raise ConfigError(f"temperature must be above 0, not {temperature}")
+    draws = torch.func.vmap(lambda key: random.uniform(key, int(limits.max()), dtype=torch.float64))(keys)
+
+    def choose(log_probs: Tensor, active: Tensor, length: int) -> Tensor:
+        cumulative = (log_probs.double() / temperature).softmax(-1).cumsum(-1)
+        chosen = (cumulative <= draws[active, length - 1, None] * cumulative[:, -1:]).sum(-1)
+        return chosen.clamp(max=log_probs.shape[-1] - 1)
+
+    return _one_path(decoder, limits, choose)
+
+
+def _one_path(
+    decoder: Decoder, limits: Tensor, choose: Callable[[Tensor, Tensor, int], Tensor]
+) -> list[Hypothesis]:
     results: dict[int, Hypothesis] = {}
     cache, active = decoder.cache, torch.arange(len(limits), device=limits.device)
     prefixes, scores = limits.new_full((len(limits), 1), BOS), torch.zeros_like(limits, dtype=torch.float32)
     while len(active):
         log_probs, cache = decoder.step(cache, prefixes[:, -1:])
-        best, tokens = log_probs[:, 0].max(-1)
+        tokens = choose(log_probs[:, 0], active, prefixes.shape[1])
+        best = log_probs[:, 0].gather(1, tokens[:, None])[:, 0]
         prefixes, scores = torch.cat([prefixes, tokens[:, None]], 1), scores + best
         done = (tokens == EOS) | (prefixes.shape[1] > limits[active])
         if done.any():
-            _record(results, active[done], prefixes[done], scores[done])
+            results.update(_hypotheses(active[done], prefixes[done], scores[done]))
             going = (~done).nonzero()[:, 0]
             active, prefixes, scores = active[going], prefixes[going], scores[going]
             cache = decoder.select(cache, going, torch.zeros_like(going)[:, None])
     return [results[index] for index in range(len(limits))]
 
 
-def beam_search(decoder: Decoder, limits: Tensor, beam: int, length_penalty: float = 0.0) -> list[Hypothesis]:
-    """Follow the `beam` likeliest prefixes, and give the finished hypothesis with the best score.
+def beam_search(
+    decoder: Decoder, limits: Tensor, beam: int, length_penalty: float = 0.0, n_best: int = 1
+) -> list[list[Hypothesis]]:
+    """Follow the `beam` likeliest prefixes, and give the `n_best` finished hypotheses, the best first.
 
     A hypothesis finishes when its EOS is among the `beam` likeliest continuations, or is cut off after
-    `limits[i]` tokens. A sentence is settled once no prefix could overtake its best at any allowed length.
+    `limits[i]` tokens. A sentence is settled once no prefix could overtake those at any allowed length.
     """
     check_settings(beam, length_penalty)
-    results: dict[int, Hypothesis] = {}
+    results: list[list[Hypothesis]] = [[] for _ in limits]
     cache, active = decoder.cache, torch.arange(len(limits), device=limits.device)
     prefixes = limits.new_full((len(limits), 1, 1), BOS)  # [sentences, beams, length]
     scores = torch.zeros(len(limits), 1, device=limits.device)  # [sentences, beams]
-    best = torch.full_like(scores[:, 0], -torch.inf)
+    best = scores.new_full((len(limits), n_best), -torch.inf)
     while len(active):
         length, rows = prefixes.shape[-1], torch.arange(len(active), device=limits.device)[:, None]
         log_probs, cache = decoder.step(cache, prefixes[:, :, -1])
@@ -84,14 +109,14 @@ def beam_search(decoder: Decoder, limits: Tensor, beam: int, length_penalty: flo
 
         ends = (tokens == EOS) | (length >= limits[active, None])
         final = scores.masked_fill(~ends, -torch.inf)[:, :beam] / length_divisor(length, length_penalty)
-        winner_score, winner = final.max(-1)
-        better = ~(winner_score <= best)  # true of NaN too, so that a broken model still gives a result
-        _record(results, active[better], prefixes[rows[:, 0], winner][better], winner_score[better])
-        best = torch.where(better, winner_score, best)
+        row, column = (final > best[:, -1:]).nonzero(as_tuple=True)
+        for index, found in _hypotheses(active[row], prefixes[row, column], final[row, column]):
+            results[index] = sorted([*results[index], found], key=lambda one: -one.score)[:n_best]
+        best = torch.cat([best, final], 1).topk(n_best).values
 
         scores, kept = scores.masked_fill(ends, -torch.inf).topk(min(beam, scores.shape[1]))
         hope = scores[:, 0] / length_divisor(limits[active], length_penalty)
-        going = (hope > best).nonzero()[:, 0]
+        going = (hope > best[:, -1]).nonzero()[:, 0]
         cache = decoder.select(cache, going, parents.gather(1, kept)[going])
         active, prefixes, scores, best = (
             active[going],
@@ -99,12 +124,12 @@ def beam_search(decoder: Decoder, limits: Tensor, beam: int, length_penalty: flo
             scores[going],
             best[going],
         )
-    return [results.get(index, Hypothesis([], -torch.inf)) for index in range(len(limits))]
+    return [found or [Hypothesis([], -math.inf)] for found in results]  # a model that gives NaN has none
 
 
-def _record(results: dict[int, Hypothesis], indices: Tensor, sequences: Tensor, scores: Tensor) -> None:
+def _hypotheses(indices: Tensor, sequences: Tensor, scores: Tensor) -> Iterator[tuple[int, Hypothesis]]:
     for index, sequence, score in zip(indices.tolist(), sequences.tolist(), scores.tolist(), strict=True):
-        results[index] = Hypothesis(_without_marks(sequence), score)
+        yield index, Hypothesis(_without_marks(sequence), score)
 
 
 def _without_marks(sequence: Sequence[int]) -> list[int]:

@@ -1,17 +1,21 @@
 """One byte-level BPE vocabulary for both languages."""
 
+import itertools
 import json
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from purefit.errors import ConfigError, DataError
 from purefit.translation.packing import BOS, EOS, PAD, Sentence
 
 _SPECIAL = {PAD: "<pad>", BOS: "<s>", EOS: "</s>"}
-_INVISIBLE = re.compile(r"(?!\s)[\x00-\x1f\x7f-\x9f\xad\ufeff]")
+_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\xad\ufeff]")  # and not white space
+_MAX_SAMPLE = 800_000  # pairs to learn from
 
 
 def clean(text: str) -> str:
@@ -20,16 +24,54 @@ def clean(text: str) -> str:
 
 
 class Tokenizer:
-    """Text to subwords and back. Any character can be written, as bytes if need be, so none is unknown."""
+    """Text to subwords and back. One that is learnt here can write any character, as bytes if need be."""
 
     def __init__(self, definition: str) -> None:
         """`definition` is the content of a `tokenizer.json`."""
         self.definition = definition
         self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._tokenizer.encode_special_tokens = True  # their names in a sentence stay text
+        if getattr(self._tokenizer.model, "dropout", None):
+            self._tokenizer.model.dropout = None  # it would draw from a generator without a seed
+        # Our marks are 0, 1 and 2. The subwords of a tokenizer that does not keep those free come after them.
+        keeps_marks = (
+            all(self._tokenizer.id_to_token(token) == name for token, name in _SPECIAL.items())
+            and isinstance(self._tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel)
+            and self._tokenizer.pre_tokenizer.use_regex
+            and not self._tokenizer.get_added_tokens_decoder()
+        )
+        self._offset = 0 if keeps_marks else len(_SPECIAL)
+        self._size = self._offset + max(self._tokenizer.get_vocab().values(), default=-1) + 1
+
+    @classmethod
+    def read(cls, path: Path) -> "Tokenizer":
+        """A user's own `tokenizer.json`."""
+        content = Path(path).read_bytes()
+        try:
+            return cls(content.decode("utf-8-sig"))
+        except Exception as error:  # the library raises nothing more specific
+            raise DataError(f"{path} is not a tokenizer.json in UTF-8: {error}") from None
+
+    @classmethod
+    def from_pairs(cls, pairs: Iterable[tuple[str, str]], vocabulary: int) -> "Tokenizer":
+        """`train` on both sides of a corpus or, to bound the memory, of an even sample of a large one."""
+        sample, stride = [], 1
+        for number, pair in enumerate(pairs):
+            if number % stride == 0:
+                sample.append(pair)
+            if len(sample) > _MAX_SAMPLE:
+                sample, stride = sample[::2], 2 * stride
+        return cls.train(itertools.chain.from_iterable(sample), vocabulary)
 
     @classmethod
     def train(cls, sentences: Iterable[str], vocabulary: int) -> "Tokenizer":
         """Learn at most `vocabulary` subwords. The same sentences always give the same tokenizer."""
+        if vocabulary < (least := 256 + len(_SPECIAL)):
+            raise ConfigError(
+                f"vocabulary must be at least {least}, for every byte and the marks, not {vocabulary}"
+            )
         learner = tokenizers.Tokenizer(models.BPE())
         learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
         learner.decoder = decoders.ByteLevel()
@@ -44,12 +86,23 @@ class Tokenizer:
         return cls(json.dumps({**json.loads(learner.to_str()), "added_tokens": []}, ensure_ascii=False))
 
     def __len__(self) -> int:
-        return self._tokenizer.get_vocab_size()
+        return self._size
+
+    def names(self) -> list[str]:
+        """Each token's own name, in order."""
+        known = (
+            self._tokenizer.id_to_token(token - self._offset) if token >= self._offset else None
+            for token in range(len(self))
+        )
+        return [f"<purefit-{token}>" if name is None else name for token, name in enumerate(known)]
 
     def encode(self, sentences: Iterable[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(list(map(clean, sentences)))]
+        encodings = self._tokenizer.encode_batch_fast(list(map(clean, sentences)), add_special_tokens=False)
+        if self._offset:
+            return [[token + self._offset for token in encoding.ids] for encoding in encodings]
+        return [encoding.ids for encoding in encodings]
 
     def decode(self, sentences: Sequence[Sentence]) -> list[str]:
         """Each result is one clean line, whatever bytes a model chose."""
-        plain = [[token for token in sentence if token not in _SPECIAL] for sentence in sentences]
-        return [clean(text) for text in self._tokenizer.decode_batch(plain)]
+        plain = [[token - self._offset for token in one if token not in _SPECIAL] for one in sentences]
+        return [clean(text) for text in self._tokenizer.decode_batch(plain, skip_special_tokens=False)]

@@ -1,12 +1,9 @@
-"""From parallel text to a run folder, and from a run folder to a `Translator`."""
+"""From a corpus to a trained model in a run folder."""
 
 import dataclasses
-import hashlib
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,17 +11,19 @@ from torch import Tensor
 import purefit as pf
 from purefit import files
 from purefit.checkpoint import Directory
-from purefit.errors import ConfigError, DataError, RunFolderError
+from purefit.errors import ConfigError, MissingExtraError
 from purefit.loop import run_folder
+from purefit.nn import Params
 from purefit.step import TrainStep
-from purefit.translation import packing, transformer
-from purefit.translation.config import ModelConfig, TrainConfig
-from purefit.translation.packing import Pair
+from purefit.translation import cache, packing, runs, transformer
+from purefit.translation.config import TrainConfig
+from purefit.translation.corpus import Corpus
 from purefit.translation.tokenizer import Tokenizer, clean
 from purefit.translation.translator import Translator
+from purefit.translation.validation import Validation
 
-TOKENIZER = "tokenizer.json"
-SECTION = "translation"
+CURVES = "curves.png"
+_PLOTTED = ("step", "loss", "val_loss", "learning_rate", "val_bleu", "val_forced_bleu")
 
 
 def make_optimizer(config: TrainConfig) -> pf.optim.Optimizer:
@@ -44,141 +43,143 @@ def make_step(config: TrainConfig) -> TrainStep:
         raise ConfigError("a step needs precision 'fp32' or 'bf16'; pf.fastest_precision chooses one")
     loss_fn = transformer.make_loss(config.model, config.label_smoothing)
     grad_fn = pf.gradient(pf.with_precision(loss_fn, config.precision))
-    grad_fn = pf.accumulate(grad_fn) if config.micro_batches > 1 else grad_fn
+    grad_fn = pf.accumulate(grad_fn) if config.accumulates else grad_fn
     return pf.make_train_step(pf.all_reduce(grad_fn), make_optimizer(config))
 
 
-def first_state(config: TrainConfig, device: torch.device | str = "cpu") -> pf.TrainState:
-    params = transformer.init(pf.random.fold_in(pf.random.key(config.seed, device), -1), config.model)
-    return pf.init_state(params, make_optimizer(config), config.seed)
-
-
-def encode_pairs(
-    tokenizer: Tokenizer, sources: Sequence[str], targets: Sequence[str], max_length: int
-) -> tuple[list[Pair], Counter[str]]:
-    """The pairs that can be trained on, and how many were dropped for each reason."""
-    pairs: list[Pair] = []
-    dropped: Counter[str] = Counter()
-    for source, target in zip(tokenizer.encode(sources), tokenizer.encode(targets), strict=True):
-        if not source or not target:
-            dropped["with a blank side"] += 1
-        elif max(len(source), len(target)) >= max_length:
-            dropped[f"longer than max_length ({max_length} tokens)"] += 1
-        else:
-            pairs.append((source, target))
-    return pairs, dropped
+def first_state(
+    config: TrainConfig, device: torch.device | str = "cpu", params: Params | None = None
+) -> pf.TrainState:
+    params = params or transformer.init(
+        pf.random.fold_in(pf.random.key(config.seed, device), -1), config.model
+    )
+    return pf.init_state(pf.tree.to_device(params, device), make_optimizer(config), config.seed)
 
 
 def train(
     config: TrainConfig,
-    sources: Sequence[str],
-    targets: Sequence[str],
+    corpus: Corpus,
     run_dir: Directory,
+    valid: Corpus | None = None,
     *,
+    tokenizer: Tokenizer | None = None,
+    init_from: Translator | None = None,
+    cache_dir: Directory | None = None,
     device: torch.device | str = "cpu",
     compile: bool = True,
     save_every: int = 500,
     report: Callable[[str], None] = lambda line: None,
-) -> Translator:
-    """Train in `run_dir`, or go on from its newest checkpoint. `report` is told about the data and model."""
+) -> None:
+    """Train in `run_dir`, or go on from its newest checkpoint. `load` then gives the model.
+
+    Args:
+        config: A preset, perhaps with changes.
+        corpus: What to train on.
+        run_dir: The run's own folder.
+        valid: What to score the model on as it trains.
+        tokenizer: By default, one is learnt from `corpus`.
+        init_from: A model of the same shape, whose weights and tokenizer to start from.
+        cache_dir: Where the tokenised corpus is kept; by default in `run_dir`. Runs may share one.
+        device: Where to train.
+        compile: False runs eagerly.
+        save_every: Steps between checkpoints.
+        report: Is told about the data and the model, on rank 0.
+    """
     folder, device = Path(run_dir), pf.distributed.local_device(device)
+    report = report if pf.distributed.is_main() else lambda line: None
+    if init_from is not None:
+        _require_same_model(config, tokenizer, init_from)
+        tokenizer = init_from.tokenizer
+    corpus.checksums()  # a file that cannot be read is named before anything is written
+    valid_texts = list(valid or ())
     with ExitStack() as stack:
 
         def claim() -> tuple[TrainConfig, str]:
             stack.enter_context(run_folder.hold(folder))
-            settled, tokenizer = _claim(folder, config, sources, targets, device, compile)
-            return settled, tokenizer.definition
+            return _settle(folder, config, corpus, tokenizer, device, compile, report)
 
         config, definition = pf.distributed.on_main(claim)
         tokenizer = Tokenizer(definition)
-        pairs, dropped = encode_pairs(tokenizer, sources, targets, config.max_length)
-        losses = "".join(f", dropped {count:,} {reason}" for reason, count in dropped.items())
-        if not pairs:
-            raise DataError(f"no pair is left to train on{losses}")
-        packed = packing.pack_batches(
-            pairs, max_length=config.max_length, batch_tokens=config.batch_tokens, seed=config.seed
-        )
-        state = first_state(config, device)
-        if pf.distributed.is_main():
-            per_epoch = -(-packed.batches.per_epoch // config.micro_batches)
-            size = f"{pf.tree.count(state.params):,} parameters, {len(tokenizer):,} subwords"
-            report(
-                f"{len(pairs):,} pairs{losses}; {per_epoch:,} steps an epoch, {packed.padding:.1%} padding"
-            )
-            report(f"{size}, {config.precision} on {device}")
+        config, progress = runs.with_vocabulary(config, tokenizer), pf.Progress(config.steps, "tokens")
+        validation = Validation(valid_texts, config, tokenizer, progress.say) if valid_texts else None
+        batches = _batches(config, corpus, tokenizer, Path(cache_dir or folder / "cache"), report)
+        state = first_state(config, device, init_from.params if init_from else None)
+        size = f"{pf.tree.count(state.params):,} parameters, {len(tokenizer):,} subwords"
+        report(f"{size}, {config.precision} on {device}")
 
         states = pf.train(
             pf.jit(make_step(config), donate=True) if compile else make_step(config),
             state,
-            packed.batches,
+            batches,
             config.steps,
             folder,
-            micro_batches=config.micro_batches if config.micro_batches > 1 else None,
             save_every=save_every,
+            keep=config.keep,
+            config={"valid": pf.data.fingerprint([clean(side) for pair in valid_texts for side in pair])},
+            supervisor=validation,
         )
-        progress, done = stack.enter_context(pf.Progress(config.steps, "tokens")), 0
+        del state  # or the first one would stay in memory to the end
+        done, draws = 0, pf.distributed.is_main()
+        stack.enter_context(progress)
         for state, logs in stack.enter_context(closing(states)):
             done = done + 1 if done else int(state.step)
             progress.update(done, logs)
-    return Translator(pf.optim.averaged_params(state.opt_state), config, tokenizer)
+            if draws and (done == config.steps or (validation is not None and validation.save_now)):
+                draws = _draw_curves(folder, progress.say)
 
 
-def _claim(
+def _require_same_model(config: TrainConfig, tokenizer: Tokenizer | None, start: Translator) -> None:
+    if tokenizer is not None and tokenizer.definition != start.tokenizer.definition:
+        raise ConfigError("weights fit only the tokenizer that they were trained with; leave --tokenizer out")
+    ours, theirs = dataclasses.asdict(config.model), dataclasses.asdict(start.config.model)
+    for name in sorted(ours.keys() - {"vocabulary", "dropout"}):
+        if ours[name] != theirs[name]:
+            raise ConfigError(f"the model to start from has {name} {theirs[name]}, not {ours[name]}")
+
+
+def _settle(
     folder: Path,
     config: TrainConfig,
-    sources: Sequence[str],
-    targets: Sequence[str],
-    device: torch.device | str,
+    corpus: Corpus,
+    tokenizer: Tokenizer | None,
+    device: torch.device,
     compile: bool,
-) -> tuple[TrainConfig, Tokenizer]:
-    """Check the folder against this run, or set it up. Gives the settled config and the tokenizer."""
-    record, started = run_folder.read_record(folder), bool(pf.checkpoint.steps(folder))
-    if SECTION not in record and (started or (folder / TOKENIZER).exists()):
-        raise RunFolderError(f"{folder} holds files that are not a translation run's; choose a new folder")
+    report: Callable[[str], None],
+) -> tuple[TrainConfig, str]:
+    """Check the folder against this run, or set it up. Gives the config and the tokenizer's definition."""
+    started = runs.has_started(folder)
     if config.precision == "auto":
-        precision = record[SECTION]["config"]["precision"] if started else pf.fastest_precision(device)
+        precision = runs.read_config(folder).precision if started else pf.fastest_precision(device)
         config = dataclasses.replace(config, precision=precision)
-    settings = dataclasses.asdict(config)
-    del settings["steps"]  # a run may be given more
-    corpus = {"lines": len(sources), "source": _digest(sources), "target": _digest(targets)}
-    identity = {"config": settings, "corpus": corpus, "compiled": compile}
-    if started:
-        tokenizer = _read_tokenizer(folder, record[SECTION])
-    else:  # a start that never saved has no claim on the folder
-        tokenizer = Tokenizer.train([*sources, *targets], config.model.vocabulary)
-        run_folder.forget(folder, SECTION)
-    run_folder.require_same(folder, SECTION, {**identity, "tokenizer": _digest([tokenizer.definition])})
-    if not started:
-        files.write_whole(folder / TOKENIZER, tokenizer.definition.encode())
-    return _with_vocabulary(config, tokenizer), tokenizer
+    if tokenizer is None and started:
+        tokenizer = runs.read_tokenizer(folder)
+    elif tokenizer is None:
+        report("learning a tokenizer")
+        tokenizer = Tokenizer.from_pairs(corpus, config.model.vocabulary)
+    runs.claim(folder, config, tokenizer, compiled=compile)
+    return config, tokenizer.definition
 
 
-def _digest(lines: Sequence[str]) -> str:
-    return hashlib.sha256("\n".join(map(clean, lines)).encode()).hexdigest()[:16]
+def _batches(
+    config: TrainConfig, corpus: Corpus, tokenizer: Tokenizer, cache_dir: Path, report: Callable[[str], None]
+) -> pf.data.Batches:
+    pairs = cache.tokenised(corpus, tokenizer, config.max_length, cache_dir)
+    layout = pairs.layout(config.max_length, config.batch_tokens)
+    micro_tokens = config.micro_batch_tokens if config.accumulates else None
+    packed = packing.batches(pairs, layout, config.batch_tokens, micro_tokens, seed=config.seed)
+    epoch = f"{packed.batches.per_epoch:,} steps an epoch, {packed.padding:.1%} padding"
+    report(f"{len(pairs):,} pairs{cache.describe_dropped(pairs.dropped)}; {epoch}")
+    return dataclasses.replace(
+        packed.batches, describe=lambda: {"pairs": len(pairs), "fingerprint": pairs.fingerprint}
+    )
 
 
-def _with_vocabulary(config: TrainConfig, tokenizer: Tokenizer) -> TrainConfig:
-    return dataclasses.replace(config, model=dataclasses.replace(config.model, vocabulary=len(tokenizer)))
-
-
-def _read_tokenizer(folder: Path, recorded: dict[str, Any]) -> Tokenizer:
-    definition = (folder / TOKENIZER).read_text(encoding="utf-8", errors="replace")
-    if _digest([definition]) != recorded["tokenizer"]:
-        raise RunFolderError(f"{folder / TOKENIZER} is not the tokenizer that this run was trained with")
-    return Tokenizer(definition)
-
-
-def load(run_dir: Directory, device: torch.device | str = "cpu") -> Translator:
-    """The averaged weights of a run's newest whole checkpoint. `config.steps` is that checkpoint's step."""
-    recorded = run_folder.read_record(run_dir).get(SECTION)
-    if recorded is None:
-        raise RunFolderError(f"{run_dir} is not a folder that `purefit train` made")
-    newest, tokenizer = pf.checkpoint.read(run_dir), _read_tokenizer(Path(run_dir), recorded)
-    settings = {
-        **recorded["config"],
-        "model": ModelConfig(**recorded["config"]["model"]),
-        "steps": newest.step,
-    }
-    config = _with_vocabulary(TrainConfig(**settings), tokenizer)
-    state = newest.fill(first_state(config))
-    return Translator(pf.tree.to_device(pf.optim.averaged_params(state.opt_state), device), config, tokenizer)
+def _draw_curves(folder: Path, say: Callable[[str], None]) -> bool:
+    """Whether it could."""
+    rows = [{name: row[name] for name in _PLOTTED if name in row} for row in pf.read_history(folder)]
+    try:
+        files.write_whole(folder / CURVES, pf.hooks.picture(rows))
+    except MissingExtraError as error:
+        say(f"no {CURVES} is drawn: {error}")
+        return False
+    return True

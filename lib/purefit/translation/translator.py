@@ -1,22 +1,32 @@
 """A trained model, from text to text."""
 
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from purefit import tree
+from purefit import random, tree
+from purefit.errors import ConfigError, require_positive
 from purefit.nn import Params
 from purefit.translation import packing, search, transformer
 from purefit.translation.config import TrainConfig
 from purefit.translation.packing import BOS, EOS, PAD, Sentence
+from purefit.translation.search import Hypothesis
 from purefit.translation.tokenizer import Tokenizer, clean
 
 EXTRA_TOKENS = 50  # a translation is at most this much longer than its source, as in the paper
 _BATCH_TOKENS = 8192  # source positions, times the beam
 _BOUNDARIES = [re.compile(pattern) for pattern in (r"(?<=[.!?]) ", r"(?<=[,;:]) ", r" ", r"(?<=.)(?=.)")]
+_Find = Callable[[list[Sentence], list[tuple[int, int]]], list[list[Hypothesis]]]
+
+
+class Translation(NamedTuple):
+    text: str
+    score: float  # the log-probability; in beam search, over the length penalty
 
 
 @dataclass(frozen=True)
@@ -25,26 +35,97 @@ class Translator:
     config: TrainConfig
     tokenizer: Tokenizer
 
-    def translate(
-        self, lines: Sequence[str], beam: int | None = None, length_penalty: float | None = None
-    ) -> list[str]:
-        """One translation for each line, in order. A beam of 1 is greedy search.
+    def translate(self, lines: Iterable[str], **options: Any) -> list[str]:
+        """One translation for each line, in order. It takes the options of `stream`."""
+        return [found[0].text for found in self.stream(lines, **options)]
+
+    def stream(
+        self,
+        lines: Iterable[str],
+        *,
+        beam: int | None = None,
+        length_penalty: float | None = None,
+        n_best: int = 1,
+        seed: int | None = None,
+        temperature: float = 1.0,
+        read_ahead: int = 1000,
+    ) -> Iterator[list[Translation]]:
+        """For each line in order, its translations with their scores.
 
         A blank line gives a blank line. One that is longer than any in training is translated in parts.
+
+        Args:
+            lines: Any number; only `read_ahead` of them are in memory at a time.
+            beam: By default, the run's own. 1 is greedy search.
+            length_penalty: By default, the run's own.
+            n_best: How many translations, the best first. In beam search, at most `beam`.
+            seed: Sample, in place of a search. A line's draws depend on the seed and its number.
+            temperature: Below 1, samples keep closer to the likeliest tokens.
+            read_ahead: So many lines are sorted by length, to make full batches.
         """
         if isinstance(lines, str):
-            raise TypeError("translate takes a list of lines, not one string")
-        beam = self.config.beam if beam is None else beam
+            raise TypeError("expected a list or another iterable of lines, not one string")
+        if (seed is None and temperature != 1) or (
+            seed is not None and (beam, length_penalty) != (None, None)
+        ):
+            raise ConfigError(
+                "a temperature needs a seed to sample with; a beam or length penalty needs none"
+            )
+        beam = 1 if seed is not None else self.config.beam if beam is None else beam
         length_penalty = self.config.length_penalty if length_penalty is None else length_penalty
         search.check_settings(beam, length_penalty)
-        parts = [self._parts(clean(line)) for line in lines]
-        sources = [source for line in parts for source in line]
-        results: dict[int, list[int]] = {}
-        for batch in _by_length(sources, _BATCH_TOKENS // beam):
-            found = self._search([sources[index] for index in batch], beam, length_penalty)
-            results.update(zip(batch, (hypothesis.tokens for hypothesis in found), strict=True))
-        texts = iter(self.tokenizer.decode([results[index] for index in range(len(sources))]))
-        return [clean(" ".join([next(texts) for _ in line])) for line in parts]
+        require_positive(read_ahead=read_ahead)
+        if not 1 <= n_best <= (limit := beam if seed is None else search.MAX_BEAM):
+            raise ConfigError(f"n_best must lie between 1 and {limit}, and {n_best} does not; widen the beam")
+
+        def find(sources: list[Sentence], places: list[tuple[int, int]]) -> list[list[Hypothesis]]:
+            if seed is not None:
+                return self._samples(sources, places, n_best, seed, temperature)
+            if beam == 1:
+                return [[found] for found in search.greedy_search(*self._decoder(sources))]
+            return search.beam_search(*self._decoder(sources), beam, length_penalty, n_best)
+
+        numbered = enumerate(lines)
+        chunks = iter(lambda: list(itertools.islice(numbered, read_ahead)), [])
+        budget = _BATCH_TOKENS // max(beam, n_best)
+        return itertools.chain.from_iterable(self._chunk(chunk, find, budget) for chunk in chunks)
+
+    @torch.inference_mode()
+    def _chunk(self, lines: list[tuple[int, str]], find: _Find, budget: int) -> list[list[Translation]]:
+        parts = {number: self._parts(clean(line)) for number, line in lines}
+        places = [(number, part) for number, line in parts.items() for part in range(len(line))]
+        sources = [parts[number][part] for number, part in places]
+        found: dict[tuple[int, int], list[Hypothesis]] = {}
+        for batch in _by_length(sources, budget):
+            batch_places = [places[index] for index in batch]
+            found.update(
+                zip(batch_places, find([sources[index] for index in batch], batch_places), strict=True)
+            )
+
+        def joined(hypotheses: Sequence[Hypothesis]) -> Translation:
+            texts = self.tokenizer.decode([one.tokens for one in hypotheses])
+            return Translation(clean(" ".join(texts)), sum(one.score for one in hypotheses))
+
+        by_line = ([found[number, part] for part in range(len(line))] for number, line in parts.items())
+        return [list(map(joined, zip(*line, strict=False))) or [Translation("", 0.0)] for line in by_line]
+
+    def _samples(
+        self,
+        sources: list[Sentence],
+        places: list[tuple[int, int]],
+        count: int,
+        seed: int,
+        temperature: float,
+    ) -> list[list[Hypothesis]]:
+        decoder, limits = self._decoder([source for source in sources for _ in range(count)])
+
+        def keys_of(place: Tensor) -> Tensor:
+            return random.split(random.fold_in(random.fold_in(key, place[0]), place[1]), count)
+
+        key = random.key(seed, limits.device)
+        keys = torch.func.vmap(keys_of)(limits.new_tensor(places)).flatten()
+        found = search.sample(decoder, limits, keys, temperature)
+        return [found[start : start + count] for start in range(0, len(found), count)]
 
     def _parts(self, text: str) -> list[Sentence]:
         """`text` in parts that fit, cut between sentences if it can be, else clauses, words or letters."""
@@ -57,8 +138,8 @@ class Translator:
             pieces = [joint.join(pieces[:middle]), joint.join(pieces[middle:])]
         return [part for piece in pieces for part in self._parts(piece)]
 
-    @torch.inference_mode()
-    def _search(self, sources: list[Sentence], beam: int, length_penalty: float) -> list[search.Hypothesis]:
+    def _decoder(self, sources: list[Sentence]) -> tuple[search.Decoder, Tensor]:
+        """The model with these sources read, and the most tokens that each may be translated into."""
         params, model = self.params, self.config.model
         rows = tree.to_device(
             packing.source_rows([[source] for source in sources]), params["embedding"].device
@@ -72,10 +153,7 @@ class Translator:
             return log_probs, new_cache
 
         decoder = search.Decoder(transformer.start_decoding(params, model, rows), step, transformer.select)
-        limits = rows.tokens.new_tensor([len(source) + EXTRA_TOKENS for source in sources])
-        if beam == 1:
-            return search.greedy_search(decoder, limits)
-        return search.beam_search(decoder, limits, beam, length_penalty)
+        return decoder, rows.tokens.new_tensor([len(source) + EXTRA_TOKENS for source in sources])
 
 
 def _by_length(sources: Sequence[Sentence], budget: int) -> Iterator[list[int]]:

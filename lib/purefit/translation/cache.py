@@ -1,0 +1,131 @@
+"""A corpus tokenised once into memory-mapped files, named by all that they depend on."""
+
+import hashlib
+import itertools
+import json
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import safetensors.numpy
+
+from purefit import files
+from purefit.errors import DataError
+from purefit.translation import packing
+from purefit.translation.corpus import Corpus
+from purefit.translation.packing import Layout, Pair
+from purefit.translation.tokenizer import Tokenizer
+
+_VERSION = 1  # of the files, and of the cleaning and packing behind them
+_PAIRS_AT_ONCE = 10_000
+_TOKENS, _SIZES, _SUMMARY = "tokens.bin", "sizes.bin", "summary.json"
+
+
+class TokenPairs(Sequence[Pair]):
+    """The pairs that can be trained on.
+
+    Attributes:
+        dropped: How many others there were, by reason.
+        fingerprint: A hash of the tokens, which is the same however the text was stored.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        summary = json.loads((folder / _SUMMARY).read_bytes())
+        self.dropped: dict[str, int] = summary["dropped"]
+        self.fingerprint: str = summary["fingerprint"]
+        self._folder = folder
+        self._tokens = np.memmap(folder / _TOKENS, summary["dtype"], "r").view(np.ndarray)
+        self._sizes = np.fromfile(folder / _SIZES, "<i4").reshape(-1, 2)
+        self._starts = np.concatenate([[0], self._sizes.cumsum(dtype=np.int64)])
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __getitem__(self, index: Any) -> Any:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        start, middle, end = self._starts[2 * index : 2 * index + 3]
+        return self._tokens[start:middle].tolist(), self._tokens[middle:end].tolist()
+
+    def layout(self, max_length: int, budget: int) -> Layout:
+        """The pairs packed into rows. That takes seconds on millions, so it is cached too."""
+        sizes = self._sizes + 1
+        lengths = packing.row_lengths(sizes, max_length, budget)
+        path = self._folder / f"rows-{lengths[0]}x{lengths[1]}.safetensors"
+        if not path.exists():
+            layout = packing.pack(sizes, lengths)
+            files.write_whole(path, safetensors.numpy.save({"items": layout.items, "starts": layout.starts}))
+        stored = safetensors.numpy.load_file(path)
+        return Layout(stored["items"], stored["starts"], lengths, int(sizes.sum(dtype=np.int64)))
+
+
+def tokenised(corpus: Corpus, tokenizer: Tokenizer, max_length: int, cache_dir: Path) -> TokenPairs:
+    """The corpus from the cache, which is written first if it is absent, damaged or out of date."""
+    inputs = [_VERSION, corpus.checksums(), corpus.languages, tokenizer.definition, max_length]
+    folder = cache_dir / hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
+    cache_dir.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(cache_dir / ".lock"):
+        if not _is_whole(folder):
+            partial = folder.with_name(f".partial-{folder.name}")
+            for leftover in (folder, partial):
+                shutil.rmtree(leftover, ignore_errors=True)
+            try:
+                partial.mkdir()
+                _write(partial, corpus, tokenizer, max_length)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    return TokenPairs(folder)
+
+
+def _fingerprint(folder: Path) -> str:
+    sums = []
+    for name in (_TOKENS, _SIZES):
+        with (folder / name).open("rb") as file:
+            sums.append(hashlib.file_digest(file, "sha256").hexdigest()[:8])
+    return "".join(sums)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return json.loads((folder / _SUMMARY).read_bytes())["fingerprint"] == _fingerprint(folder)
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+def _write(folder: Path, corpus: Corpus, tokenizer: Tokenizer, max_length: int) -> None:
+    dtype, stream = "<u2" if len(tokenizer) <= 2**16 else "<u4", iter(corpus)
+    dropped: Counter[str] = Counter()
+    with (folder / _TOKENS).open("wb") as tokens, (folder / _SIZES).open("wb") as sizes:
+        while texts := list(itertools.islice(stream, _PAIRS_AT_ONCE)):
+            sentences = [
+                side for pair in usable_pairs(tokenizer, texts, max_length, dropped) for side in pair
+            ]
+            tokens.write(np.fromiter(itertools.chain.from_iterable(sentences), dtype).tobytes())
+            sizes.write(np.fromiter(map(len, sentences), "<i4").tobytes())
+        if not sizes.tell():
+            raise DataError(f"no pair is left to train on{describe_dropped(dropped)}")
+    summary = {"dtype": dtype, "dropped": dropped, "fingerprint": _fingerprint(folder)}
+    (folder / _SUMMARY).write_text(json.dumps(summary), encoding="utf-8")
+
+
+def usable_pairs(
+    tokenizer: Tokenizer, texts: Sequence[tuple[str, str]], max_length: int, dropped: Counter[str]
+) -> Iterator[Pair]:
+    """The pairs that can be trained on. The others are counted in `dropped`, by reason."""
+    encoded = tokenizer.encode(itertools.chain.from_iterable(texts))
+    for source, target in zip(encoded[::2], encoded[1::2], strict=True):
+        if not source or not target:
+            dropped["with a blank side"] += 1
+        elif max(len(source), len(target)) >= max_length:
+            dropped[f"longer than max_length ({max_length} tokens)"] += 1
+        else:
+            yield source, target
+
+
+def describe_dropped(dropped: dict[str, int]) -> str:
+    return "".join(f", dropped {count:,} {reason}" for reason, count in sorted(dropped.items(), reverse=True))

@@ -1,0 +1,61 @@
+"""Settings to start from. docs/translation.md compares them with their papers."""
+
+from dataclasses import replace
+
+from purefit.translation.config import ModelConfig, TrainConfig
+
+_QUICK = TrainConfig(
+    ModelConfig(
+        vocabulary=6000,
+        width=128,
+        heads=4,
+        feed_forward=512,
+        encoder_layers=3,
+        decoder_layers=3,
+        norm="pre",
+        activation="relu",
+        dropout=0.15,
+    ),
+    steps=3000,
+    batch_tokens=2048,
+    max_length=64,
+    learning_rate=5e-3,
+    warmup_steps=400,
+    average_decay=0.998,
+    beam=5,
+    length_penalty=1.0,
+)
+
+_BASE = TrainConfig(
+    ModelConfig(),
+    steps=100_000,
+    batch_tokens=25_000,
+    micro_batch_tokens=6400,
+    max_length=128,
+    learning_rate=(512 * 4000) ** -0.5,
+    warmup_steps=4000,
+    average_decay=0.9997,
+    valid_every=2000,
+    keep=5,
+    seed=721,
+    dataset="wmt14",
+)
+
+PRESETS = {
+    "multi30k-quick": _QUICK,
+    "multi30k": replace(
+        _QUICK,
+        model=replace(_QUICK.model, dropout=0.2),
+        steps=12_000,
+        warmup_steps=800,
+        weight_decay=0.1,
+        average_decay=0.999,
+    ),
+    "wmt14-base": _BASE,
+    "wmt14-big": replace(
+        _BASE,
+        model=ModelConfig(width=1024, heads=16, feed_forward=4096, dropout=0.3),
+        steps=300_000,
+        learning_rate=(1024 * 4000) ** -0.5,
+    ),
+}

@@ -1,0 +1,94 @@
+"""Scoring a model while it trains, and remembering the best."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import purefit as pf
+from purefit.errors import DataError
+from purefit.loop import Supervisor
+from purefit.translation import cache, packing, scores, transformer
+from purefit.translation.config import TrainConfig
+from purefit.translation.packing import EOS, PAD
+from purefit.translation.tokenizer import Tokenizer
+from purefit.translation.translator import Translator
+
+_TOKENS_AT_ONCE = 2048
+
+
+class Validation(Supervisor):
+    """Every `valid_every` steps, and at the last, scores the averaged weights and asks for a checkpoint."""
+
+    def __init__(
+        self,
+        texts: Sequence[tuple[str, str]],
+        config: TrainConfig,
+        tokenizer: Tokenizer,
+        say: Callable[[str], None],
+    ) -> None:
+        self._config, self._tokenizer, self._say = config, tokenizer, say
+        self._sources, self._references = zip(*texts, strict=True)
+        self._best_bleu = -math.inf
+        # Teacher forcing leaves out what training would. Real translation takes every line.
+        usable = [
+            (list(cache.usable_pairs(tokenizer, [text], config.max_length, Counter())), text)
+            for text in texts
+        ]
+        self._forced = sorted(
+            ((found[0], text[1]) for found, text in usable if found), key=lambda x: len(x[0][1])
+        )
+        if not self._forced:
+            raise DataError(
+                f"every validation pair is blank, or longer than max_length ({config.max_length} tokens)"
+            )
+
+    def begin(self, state: Any, done: int, saved: Any) -> None:
+        if saved is not None:
+            self.best_step, self._best_bleu = saved["best_step"], saved["best_bleu"]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_step": self.best_step, "best_bleu": self._best_bleu}
+
+    def advance(self, step: Any, state: Any, item: Any, number: int) -> tuple[Any, Any, Any]:
+        state, logs, row = super().advance(step, state, item, number)
+        self.save_now = number % self._config.valid_every == 0 or number == self._config.steps
+        if not self.save_now:
+            return state, logs, row
+        values = pf.distributed.on_main(
+            lambda: self._measure(pf.optim.averaged_params(state.opt_state), number)
+        )
+        if values["val_bleu"] >= self._best_bleu:
+            self.best_step, self._best_bleu = number, values["val_bleu"]
+        return state, logs, lambda: {**row(), **values}
+
+    def _measure(self, params: Any, number: int) -> dict[str, float]:
+        loss, guesses = self._teacher_forced(params)
+        translations = Translator(params, self._config, self._tokenizer).translate(self._sources, beam=1)
+        values = {
+            "val_loss": loss,
+            "val_perplexity": float(torch.tensor(loss, dtype=torch.float64).exp()),
+            "val_forced_bleu": scores.bleu(
+                guesses, [reference for _, reference in self._forced], self._config.tokenize
+            ),
+            "val_bleu": scores.bleu(translations, self._references, self._config.tokenize),
+        }
+        self._say(f"step {number:,}  " + "  ".join(f"{name} {value:.2f}" for name, value in values.items()))
+        sample = next(place for place, source in enumerate(self._sources) if source.strip())
+        self._say(f"  {self._sources[sample]}  ->  {translations[sample]}")
+        return values
+
+    @torch.inference_mode()
+    def _teacher_forced(self, params: Any) -> tuple[float, list[str]]:
+        """The loss without smoothing, and the likeliest token after each prefix of each reference."""
+        meter, guesses, height = pf.metrics.Meter(), [], max(1, _TOKENS_AT_ONCE // self._config.max_length)
+        for start in range(0, len(self._forced), height):
+            batch = packing.make_batch([[pair] for pair, _ in self._forced[start : start + height]])
+            batch = pf.tree.to_device(batch, params["embedding"].device)
+            logits = transformer.apply(params, self._config.model, batch.source, batch.target)
+            loss = pf.losses.cross_entropy(logits, batch.labels, ignore_index=PAD)
+            meter.add(loss.value, loss.weight)
+            guesses += logits.argmax(-1).masked_fill(batch.labels == PAD, EOS).tolist()
+        return meter.mean, self._tokenizer.decode(guesses)

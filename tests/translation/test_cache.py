@@ -1,0 +1,63 @@
+import gzip
+import os
+
+import pytest
+
+from purefit.errors import DataError
+from purefit.translation import Corpus, Tokenizer, cache
+
+TEXT = "a dog\tein Hund\n\tleer\n" + "long " * 30 + "\tlang\nruns\tläuft\n"
+TOKENIZER = Tokenizer.train(TEXT.split(), 300)
+
+
+@pytest.fixture
+def encodings(monkeypatch):
+    calls, encode = [], Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda self, texts: calls.append(1) or encode(self, texts))
+    return calls
+
+
+def tokenised(folder, content=None, tokenizer=TOKENIZER, name="corpus.tsv"):
+    if content is not None:
+        (folder / name).write_bytes(content)
+    return cache.tokenised(Corpus([folder / name]), tokenizer, 16, folder / "cache")
+
+
+def test_it_holds_the_usable_pairs_and_counts_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_PAIRS_AT_ONCE", 3)
+    pairs = tokenised(tmp_path, TEXT.encode())
+    assert [TOKENIZER.decode(pair) for pair in pairs] == [["a dog", "ein Hund"], ["runs", "läuft"]]
+    assert pairs.dropped == {"with a blank side": 1, "longer than max_length (16 tokens)": 1}
+
+
+def test_it_tokenises_again_only_after_a_change_or_damage(tmp_path, encodings):
+    first = tokenised(tmp_path, TEXT.encode())
+    assert list(tokenised(tmp_path)) == list(first) and len(encodings) == 1
+
+    [tokens] = tmp_path.glob("cache/*/tokens.bin")
+    expected = list(first)
+    tokens.write_bytes(bytes(tokens.stat().st_size))
+    assert list(tokenised(tmp_path)) == expected and len(encodings) == 2
+
+    before = (tmp_path / "corpus.tsv").stat()
+    (tmp_path / "corpus.tsv").write_bytes(TEXT.replace("dog", "god").encode())
+    os.utime(tmp_path / "corpus.tsv", ns=(before.st_atime_ns, before.st_mtime_ns))  # the same size and time
+    assert TOKENIZER.decode(tokenised(tmp_path)[0])[0] == "a god"
+
+    other = Tokenizer.train(["x"], 300)
+    assert other.decode(tokenised(tmp_path, tokenizer=other)[1]) == ["runs", "läuft"]
+
+
+def test_text_as_people_save_it_gives_the_same_tokens(tmp_path):
+    messy = (
+        TEXT.replace("\n", "\r\n").replace("ä", "a\u0308").replace("a dog", "a\x85dog").encode("utf-8-sig")
+    )
+    packed = tokenised(tmp_path, gzip.compress(messy), name="corpus.tsv.gz")
+    assert packed.fingerprint == tokenised(tmp_path, TEXT.encode()).fingerprint
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"\tx\n", "no pair is left"), (b"a\tb\nc\n", "line 2")])
+def test_a_corpus_that_is_refused_leaves_no_cache(tmp_path, content, message):
+    with pytest.raises(DataError, match=message):
+        tokenised(tmp_path, content)
+    assert not list(tmp_path.glob("cache/*/"))

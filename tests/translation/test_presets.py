@@ -1,0 +1,42 @@
+import dataclasses
+
+import pytest
+import torch
+
+import purefit as pf
+from purefit.translation import PRESETS, ModelConfig, packing, training, transformer
+from tests.helpers import assert_close
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("wmt14-base", 63_082_496), ("wmt14-big", 214_245_376)])
+def test_the_papers_sizes_and_rates(name, parameters):
+    config = PRESETS[name]
+    assert pf.tree.count(transformer.init(pf.random.key(0, "meta"), config.model)) == parameters
+    optimizer, one = training.make_optimizer(config), torch.ones((), dtype=torch.float64)
+    for number in (1, 4000, 100_000):
+        state = pf.tree.map_with_path(
+            lambda path, leaf, done=number - 1: leaf + done if path.endswith("count") else leaf,
+            optimizer.init(one),
+        )
+        settings = pf.optim.hyperparameters(optimizer.update(one, state, one)[1])
+        paper = config.model.width**-0.5 * min(number**-0.5, number * 4000**-1.5)
+        assert [settings[x].item() for x in ("learning_rate", "beta1", "beta2", "eps")] == pytest.approx(
+            [paper, 0.9, 0.98, 1e-9], rel=1e-12
+        )
+
+
+def test_a_small_device_gives_the_same_update():
+    model = ModelConfig(300, 16, 2, 16, 1, 1, dropout=0.0)
+    whole = dataclasses.replace(
+        PRESETS["multi30k-quick"], model=model, max_length=12, batch_tokens=200, precision="fp32"
+    )
+    sizes = pf.random.permutation(pf.random.key(0), 120).reshape(60, 2) % 9 + 1
+    pairs = [(list(range(3, 3 + source)), list(range(9, 9 + target))) for source, target in sizes.tolist()]
+    layout, results = packing.pack(sizes.numpy() + 1, (12, 12)), []
+    for config in (whole, dataclasses.replace(whole, micro_batch_tokens=40)):
+        batches = packing.batches(
+            pairs, layout, config.batch_tokens, config.micro_batch_tokens, seed=0
+        ).batches
+        state = pf.tree.cast(training.first_state(config), torch.float64)
+        results.append(list(pf.train(training.make_step(config), state, batches, 3))[-1])
+    assert_close(*results, 1e-8)
