@@ -1,6 +1,8 @@
 """Every use of torch's private names, so that a new release of torch can break this file alone."""
 
 import functools
+import re
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -41,6 +43,21 @@ def traced_host_randomness() -> bool:
     return bool(output.random_calls) or "torch._numpy.random" in modules
 
 
+@run_while_tracing
+def show_to_modes(pattern: str) -> bool:
+    """Have Dynamo hand torch's functions with such names to a `TorchFunctionMode`, as eager code does.
+
+    Its own list lacks `randn_like`, `normal` and others, which would slip past the mode in silence.
+    """
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    members = [*vars(torch).items(), *vars(torch.nn.functional).items()]
+    get_overridable_functions().update(
+        x for name, x in members if re.fullmatch(pattern, name) and callable(x)
+    )
+    return True
+
+
 def unwrap_module(module: torch.nn.Module) -> torch.nn.Module:
     """The module inside the wrappers of `torch.compile`, `DataParallel` and `DistributedDataParallel`."""
     if isinstance(module, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
@@ -49,11 +66,57 @@ def unwrap_module(module: torch.nn.Module) -> torch.nn.Module:
     return module if inner is None else unwrap_module(inner)
 
 
-def swap_in(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """Put `tensor` in the place of a module's own parameter or buffer, and return that."""
-    slots: Any = module._parameters if name in module._parameters else module._buffers
-    previous, slots[name] = slots[name], tensor
+def is_compiled(module: torch.nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def own_tensors(module: torch.nn.Module) -> dict[str, Any]:
+    """The parameters and buffers of this layer alone, with those that are `None`."""
+    return {**module._parameters, **module._buffers}
+
+
+def swap_tensors(module: torch.nn.Module, tensors: dict[str, Any]) -> dict[str, Any]:
+    """Make `tensors` a layer's `own_tensors`, and return those that it had."""
+    previous = own_tensors(module)
+    for name in previous:
+        slots: Any = module._parameters if name in module._parameters else module._buffers
+        if name in tensors:
+            slots[name] = tensors[name]
+        else:
+            del slots[name]
     return previous
+
+
+@run_while_tracing
+def forget_traced_attributes(layer_ids: tuple[int, ...]) -> bool:
+    """Drop what the code traced so far assigned to these layers, which Dynamo would repeat on each call."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    assignments = InstructionTranslator.current_tx().output.side_effects.store_attr_mutations
+    for owner in assignments:
+        if id(getattr(owner, "value", None)) in layer_ids:
+            assignments[owner].clear()
+    return True
+
+
+def may_be_recomputed() -> bool:
+    """Whether the caller could be inside a checkpointed block, in its first run or its second."""
+    hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return hooked or not torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1
+
+
+def enable_saved_tensor_hooks() -> None:
+    """A trace that fails inside `torch.func.grad` leaves them off, and checkpointing needs them."""
+    torch._C._autograd._saved_tensors_hooks_enable()
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes of its graphs as it makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: torch.autograd.graph.Node) -> int:
+    return node._sequence_nr()
 
 
 def set_deterministic(mode: bool, warn_only: bool) -> None:
@@ -111,7 +174,11 @@ def is_recompile_limit(error: Exception) -> bool:
 
 def is_compile_failure(error: Exception) -> bool:
     """Whether `error` came from tracing or compiling a function, so that none of it has run."""
-    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+    # Dynamo's own failed assertions come out as they are, and only their frames show where from.
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return (
+        isinstance(error, torch._dynamo.exc.TorchDynamoException) or "torch._dynamo.convert_frame" in modules
+    )
 
 
 def failure_site(error: Exception) -> str | None:

@@ -2,66 +2,92 @@
 
 Activation checkpointing runs parts of the forward pass again during the backward pass. By then a module
 has its own weights back, and the gradient would be silently wrong. So a model registers how to set up
-each of its calls again, and that is done when the backward pass reaches the call's outputs.
+each of its calls again, and that is done while the backward pass is among the nodes that the call made.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from purefit import nested, tree
+from purefit import _torch, tree
 from purefit.losses import Loss
 from purefit.tree import Tree
 
-_setup: ContextVar[ExitStack | None] = ContextVar("setup", default=None)
+Setup: TypeAlias = Callable[[], AbstractContextManager[Any]]
+_Calls: TypeAlias = list[tuple[range, Setup]]  # with the numbers of each call's nodes
+
+_calls: ContextVar[_Calls | None] = ContextVar("calls", default=None)
 
 
 def is_recording() -> bool:
     """Whether the caller is inside `gradient`."""
-    return not torch.compiler.is_compiling() and _setup.get() is not None
+    return not torch.compiler.is_compiling() and _calls.get() is not None
 
 
-def during_backward(output: Any, setup: Callable[[], AbstractContextManager[Any]]) -> None:
-    """Hold `setup()` from when the backward pass reaches `output` until it reaches an earlier call's."""
-    stack = _setup.get()
-    assert stack is not None
-
-    def enter(grad: Tensor) -> None:
-        stack.close()
-        stack.enter_context(setup())
-
-    for part in nested.parts(output):
-        tensor = part.data if isinstance(part, torch.nn.utils.rnn.PackedSequence) else part
-        if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
-            tensor.register_hook(enter)
+@contextmanager
+def again_in_backward(setup: Setup) -> Iterator[None]:
+    """Have `gradient` hold `setup()` during the backward pass of what is computed here."""
+    if not is_recording():
+        yield
+        return
+    calls, first = _calls.get(), _torch.next_node_number()
+    assert calls is not None
+    yield
+    calls.insert(0, (range(first, _torch.next_node_number()), setup))  # outer calls come first
 
 
 def gradient(loss_of: Callable[[Tree], Loss], params: Tree) -> tuple[Tree, Loss]:
     """The gradient of `loss_of(params).total`, and the loss."""
-    try:
-        return _gradient(loss_of, params, reentrant=False)
-    except RuntimeError as error:
-        if "use_reentrant" not in str(error):
-            raise
-    return _gradient(loss_of, params, reentrant=True)
-
-
-def _gradient(loss_of: Callable[[Tree], Loss], params: Tree, *, reentrant: bool) -> tuple[Tree, Loss]:
     tracked = tree.map(lambda leaf: leaf.detach().requires_grad_(), params)
-    with ExitStack() as stack, torch.enable_grad():
-        token = _setup.set(stack)
-        try:
+    calls: _Calls = []
+    token = _calls.set(calls)
+    try:
+        # A model that is recomputed must find `_calls` set, and a GPU's own backward thread would not.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             loss = loss_of(tracked)
-        finally:
-            _setup.reset(token)
-        if loss.total.requires_grad:
-            # `inputs` keeps `.grad` off every other tensor, but reentrant checkpointing cannot work with it.
-            loss.total.backward(inputs=None if reentrant else tree.leaves(tracked))
+            if loss.total.requires_grad:
+                _backward(loss.total, tree.leaves(tracked), calls)
+    finally:
+        _calls.reset(token)
     grads = tree.map(
         lambda leaf: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense(), tracked
     )
-    return grads, tree.map(lambda leaf: leaf.detach() if leaf.requires_grad else leaf, loss)
+    return grads, tree.map(lambda x: x.detach() if isinstance(x, Tensor) and x.requires_grad else x, loss)
+
+
+def _backward(total: Tensor, inputs: list[Tensor], calls: _Calls) -> None:
+    stack, nodes = ExitStack(), _nodes(total)
+    held: list[Setup] = []
+
+    def hold(setups: list[Setup], grads: Any) -> None:
+        if setups != held:
+            stack.close()
+            held[:] = setups
+            with torch.enable_grad():  # reentrant checkpointing differentiates what it recomputes
+                for setup in setups:
+                    stack.enter_context(setup())
+
+    for node in nodes:
+        number = _torch.node_number(node)
+        if setups := [setup for numbers, setup in calls if number in numbers]:
+            node.register_prehook(functools.partial(hold, setups))
+    # `inputs` keeps `.grad` off every other tensor, but reentrant checkpointing cannot work with it.
+    reentrant = any(node.name() == "CheckpointFunctionBackward" for node in nodes)
+    with stack:
+        total.backward(inputs=None if reentrant else inputs)
+
+
+def _nodes(output: Tensor) -> set[Node]:
+    found: set[Node] = set()
+    waiting = [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return found

@@ -1,5 +1,6 @@
 """Weights or an optimizer's state alone: to and from an ordinary `state_dict`, or one safetensors file."""
 
+import copy
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -36,51 +37,55 @@ def _names(source: Model | Tree) -> tuple[dict[str, Any], Mapping[str, str]]:
     return leaves, {path: path for path in leaves} if source.state_names is None else source.state_names
 
 
-def state_dict(source: Model | Tree) -> dict[str, Tensor]:
+def _extra_state(source: Model | Tree) -> Mapping[str, Any]:
+    return source.extra_state if isinstance(source, Model) else {}
+
+
+def state_dict(source: Model | Tree) -> dict[str, Any]:
     """A copy of the tensors by name. That of a model from a module fits the module's `load_state_dict`."""
     leaves, names = _names(source)
-    return {name: tree.copy(leaves[path]) for name, path in names.items()}
+    tensors = {name: tree.copy(torch.as_tensor(leaves[path])) for name, path in names.items()}
+    return tensors | copy.deepcopy(dict(_extra_state(source)))
 
 
 def _unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
-def _without_wrappers(given: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-    """`given` under the wanted names. A leading `module.` goes only where more names fit without it."""
+def _without_wrappers(given: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    """`given` under the wanted names. `module.` is a wrapper's if all names have it and more fit without."""
     wanted = {_unwrapped(name): name for name in names}
     plain = {_unwrapped(name): value for name, value in given.items()}
-    readings = [
-        plain,
-        {name.removeprefix("module."): value for name, value in plain.items()},
-        {f"module.{name}": value for name, value in plain.items()},
-    ]
-    best = max((one for one in readings if len(one) == len(plain)), key=lambda one: len(one.keys() & wanted))
+    readings = [plain]
+    if all(name.startswith("module.") for name in plain):
+        readings.append({name.removeprefix("module."): value for name, value in plain.items()})
+    if all(name.startswith("module.") for name in wanted):
+        readings.append({f"module.{name}": value for name, value in plain.items()})
+    best = max(readings, key=lambda one: len(one.keys() & wanted))
     return {wanted.get(name, name): value for name, value in best.items()}
 
 
-def load_state_dict(like: Model | Tree, values: Mapping[str, Tensor], *, strict: bool = True) -> Loaded:
+def load_state_dict(like: Model | Tree, values: Mapping[str, Any], *, strict: bool = True) -> Loaded:
     """`like`, a model or a tree, with `values` by name, in its own dtypes and on its own device.
 
     The prefixes that `torch.compile` and `DistributedDataParallel` add are ignored. Unless `strict` is false,
-    a missing or unexpected name is an error. A wrong shape always is.
+    a missing or unexpected name is an error. A wrong shape always is. A module's extra state is passed over.
     """
     leaves, names = _names(like)
-    values = _without_wrappers(values, names)
+    values = _without_wrappers(values, [*names, *_extra_state(like)])
     found: dict[str, Tensor] = {}
     for name, path in names.items():
         if name not in values:
             continue
-        value = torch.as_tensor(values[name]).detach()
-        if value.shape != leaves[path].shape:
-            raise CheckpointError(
-                f"{name!r} has shape {list(value.shape)}, and {list(leaves[path].shape)} is needed"
-            )
-        value = torch.empty_like(leaves[path]).copy_(value)
-        if not torch.allclose(found.setdefault(path, value), value, 0, 0, equal_nan=True):
+        value, leaf = torch.as_tensor(values[name]).detach(), torch.as_tensor(leaves[path])
+        if value.shape != leaf.shape:
+            raise CheckpointError(f"{name!r} has shape {list(value.shape)}, and {list(leaf.shape)} is needed")
+        value = torch.empty_like(leaf).copy_(value)
+        first = found.setdefault(path, value)
+        if first is not value and not torch.allclose(first, value, 0, 0, equal_nan=True):
             raise CheckpointError(f"{name!r} is tied to {path!r}, but they are given different values")
     missing = [name for name, path in names.items() if path not in found]
-    unexpected = [name for name in values if name not in names]
+    unexpected = [name for name in values if name not in names and name not in _extra_state(like)]
     if strict:
         matching.require_fit("the state_dict", missing, unexpected)
 
@@ -96,7 +101,8 @@ def load_state_dict(like: Model | Tree, values: Mapping[str, Tensor], *, strict:
 
 def save_weights(path: str | PathLike[str], source: Model | Tree) -> None:
     """Write the `state_dict` of a model, or of a tree such as `state.opt_state`, as a safetensors file."""
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in state_dict(source).items()}
+    values, extra = state_dict(source), _extra_state(source)
+    tensors = {name: value.cpu().contiguous() for name, value in values.items() if name not in extra}
     files.write_whole(Path(path), safetensors.torch.save(tensors))
 
 

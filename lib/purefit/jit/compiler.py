@@ -42,6 +42,7 @@ class Compiler:
                 ) from error
             if not _torch.is_compile_failure(error):
                 raise
+            _torch.enable_saved_tensor_hooks()
             obstacle = None if self.met_loop else _describe(error)
         # A mistake in the user's code now raises its own error, without the compiler's around it.
         result = fn(*args, **kwargs)

@@ -1,9 +1,12 @@
 """An `nn.Module` as a `Model`."""
 
+import copy
+import random
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +16,7 @@ from purefit.module.randomness import KeyedRandomness
 from purefit.random import Key
 
 Leaves = dict[str, Tensor]
+_HOST_RANDOMNESS = "the module draws from Python's or NumPy's global generator"
 
 
 def from_module(module: nn.Module) -> Model:
@@ -40,6 +44,7 @@ def from_module(module: nn.Module) -> Model:
         buffers=tree.copy({name: leaf for name, leaf in named.items() if name not in trained}),
         apply=_ModuleFunction(inner, paths),
         state_names={name: paths[id(leaf)] for name, leaf in stored.items() if id(leaf) in paths},
+        extra_state={name: copy.deepcopy(x) for name, x in stored.items() if name.endswith("_extra_state")},
     )
 
 
@@ -58,19 +63,25 @@ class _ModuleFunction:
     def __init__(self, module: nn.Module, paths: dict[int, str]) -> None:
         self.module = module
         self.layers = list(module.modules())
+        self.paths = list(paths.values())
+        self.layer_ids = tuple(map(id, self.layers))
+        self.has_compiled_layers = any(map(_torch.is_compiled, self.layers))
         self.slots = [
+            {name: paths.get(id(leaf)) for name, leaf in _torch.own_tensors(layer).items()}
+            for layer in self.layers
+        ]
+        self.mutable = [
             (layer, name, paths[id(leaf)])
             for layer in self.layers
-            for members in (layer.named_parameters, layer.named_buffers)
-            for name, leaf in members(recurse=False, remove_duplicate=False)
+            for name, leaf in layer.named_buffers(recurse=False)
         ]
-        self.mutable = [name for name, _ in module.named_buffers()]
         self.statistics = [
             paths.get(id(getattr(layer, "running_mean", None)), "") for layer in self.layers
         ]  # for each layer, the path that shows it to be frozen
-        with _attributes_kept(self.layers):  # a module's own `train` may keep some of its layers out
-            module.train()
-            self.trains = [layer.training for layer in self.layers]
+        saved = _attributes(self.layers)
+        module.train()  # a module's own `train` may keep some of its layers out
+        self.trains = [layer.training for layer in self.layers]
+        _restore(self.layers, saved)
 
     def __call__(
         self, params: Leaves, buffers: Leaves, key: Key, /, *args: Any, train: bool, **kwargs: Any
@@ -81,50 +92,72 @@ class _ModuleFunction:
             for trains, path in zip(self.trains, self.statistics, strict=True)
         ]
         leaves = {**buffers, **params}
-        # A recomputed block finds the global generators as they first were, but would not find its keys.
-        routing = nullcontext() if autograd.is_recording() else KeyedRandomness(key)
-        with self._borrowed(leaves, modes), _global_generators(key), routing:
-            output = self.module(*args, **kwargs)
-            changed = {path: getattr(layer, name) for layer, name, path in self.slots if path in self.mutable}
-        if torch.compiler.is_compiling() and _torch.traced_host_randomness():
-            raise RuntimeError("the module draws from Python's or NumPy's global generator")
-        if autograd.is_recording():
-            autograd.during_backward(output, lambda: self._borrowed(leaves, modes))
-        return output, {**buffers, **{path: leaf.detach() for path, leaf in changed.items()}}
+        args, kwargs = tuple(map(_own, args)), {name: _own(x) for name, x in kwargs.items()}
+        with self._borrowed(leaves, modes), autograd.again_in_backward(lambda: self._borrowed(leaves, modes)):
+            with _generators(key), KeyedRandomness(key):
+                output = self.module(*args, **kwargs)
+            changed = {path: getattr(layer, name).detach() for layer, name, path in self.mutable}
+        return output, {**buffers, **changed}
 
     @contextmanager
     def _borrowed(self, leaves: Leaves, modes: list[bool]) -> Iterator[None]:
-        leaves = {**leaves, **{path: leaves[path].clone() for path in self.mutable}}  # changed in place
-        tensors = [leaves[path] for _, _, path in self.slots]
-        with nullcontext() if torch.compiler.is_compiling() else _attributes_kept(self.layers):
-            tensors, modes = self._exchange(tensors, modes)
-            try:
+        # A module may write to any of them, as `max_norm` does. The compiler drops the needless copies.
+        copies = {path: leaves[path].clone() for path in self.paths}
+        previous = [
+            _torch.swap_tensors(layer, {name: path and copies[path] for name, path in slots.items()})
+            for layer, slots in zip(self.layers, self.slots, strict=True)
+        ]
+        saved = None if torch.compiler.is_compiling() else _attributes(self.layers)
+        try:
+            for layer, mode in zip(self.layers, modes, strict=True):
+                if layer.training != mode:
+                    layer.training = mode
+            # A layer's own compiled code cannot run inside an eager `torch.func.grad`.
+            uncompile = self.has_compiled_layers and not torch.compiler.is_compiling()
+            with torch.compiler.set_stance("force_eager") if uncompile else nullcontext():
                 yield
-            finally:
-                self._exchange(tensors, modes)
+        finally:
+            for layer, tensors in zip(self.layers, previous, strict=True):
+                _torch.swap_tensors(layer, tensors)
+            if saved is None:
+                _torch.forget_traced_attributes(self.layer_ids)
+            else:
+                _restore(self.layers, saved)
 
-    def _exchange(self, tensors: list[Tensor], modes: list[bool]) -> tuple[list[Tensor], list[bool]]:
-        previous = [layer.training for layer in self.layers]
-        for layer, mode in zip(self.layers, modes, strict=True):
-            if layer.training != mode:
-                layer.training = mode
-        pairs = zip(self.slots, tensors, strict=True)
-        return [_torch.swap_in(layer, name, tensor) for (layer, name, _), tensor in pairs], previous
+
+def _own(argument: Any) -> Any:
+    """A copy of an input, for a first layer with `inplace=True`."""
+    return argument.clone() if isinstance(argument, Tensor) and argument.is_floating_point() else argument
+
+
+def _attributes(layers: list[nn.Module]) -> list[dict[str, Any]]:
+    return [dict(vars(layer)) for layer in layers]
+
+
+def _restore(layers: list[nn.Module], saved: list[dict[str, Any]]) -> None:
+    """Undo what the layers have noted on themselves, such as a mode or an LSTM's list of its weights."""
+    for layer, attributes in zip(layers, saved, strict=True):
+        vars(layer).clear()
+        vars(layer).update(attributes)
 
 
 @contextmanager
-def _attributes_kept(layers: list[nn.Module]) -> Iterator[None]:
-    """Undo what the layers note on themselves meanwhile, such as an LSTM's list of its weights."""
-    saved = [dict(vars(layer)) for layer in layers]
-    try:
+def _generators(key: Key) -> Iterator[None]:
+    """Seed the global generators from `key` or, where its value cannot be read, refuse their use."""
+    if torch.compiler.is_compiling():
         yield
-    finally:
-        for layer, attributes in zip(layers, saved, strict=True):
-            vars(layer).clear()
-            vars(layer).update(attributes)
+        if _torch.traced_host_randomness():
+            raise RuntimeError(_HOST_RANDOMNESS)
+    elif _torch.inside_vmap():  # which itself refuses torch's generator
+        before = _host_generators()
+        yield
+        if _host_generators() != before:
+            raise RuntimeError(f"{_HOST_RANDOMNESS}, which cannot be vmapped; draw with torch.rand")
+    else:
+        with seeding.seeded(int(key) % 2**63, key.device):
+            yield
 
 
-def _global_generators(key: Key) -> AbstractContextManager[None]:
-    if torch.compiler.is_compiling() or _torch.inside_vmap():
-        return nullcontext()
-    return seeding.seeded(int(key) % 2**63, key.device)
+def _host_generators() -> tuple[Any, ...]:
+    _, words, *position = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), position

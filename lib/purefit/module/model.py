@@ -24,12 +24,14 @@ class Model:
         buffers: What the model reads besides: running statistics, frozen weights.
         apply: `(params, buffers, key, /, *args, train, **kwargs) -> (output, buffers)`, a pure function.
         state_names: From a module, the path of the leaf behind each name in its `state_dict`.
+        extra_state: From a module, what its layers' `get_extra_state` gave, by name. It never changes.
     """
 
     params: Tree = field(repr=False)
     buffers: Tree = field(repr=False)
     apply: Callable[..., tuple[Any, Tree]]
     state_names: Mapping[str, str] | None = field(default=None, repr=False)
+    extra_state: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def replace(self, **changes: Any) -> "Model":
         """A model with other values in the named fields."""
@@ -60,7 +62,7 @@ def freeze(model: Model, pattern: Pattern) -> Model:
     held = frozenset(picked - moved.keys())
 
     def apply(params: Tree, buffers: Tree, key: Key, /, *args: Any, **kwargs: Any) -> Any:
-        own = {name: value for name, value in buffers.items() if name not in moved}
+        own = {name: buffers[name] for name in is_held}
         whole = tree.merge(params, tree.map(lambda path: buffers[path], paths))
         if model.state_names is not None:
             kwargs = {**kwargs, HELD: held | kwargs.get(HELD, frozenset())}

@@ -5,59 +5,30 @@ global generator, which `from_module` seeds from the key. That works only in eag
 """
 
 import math
+import re
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from purefit import random
+from purefit import _torch, autograd, random
 from purefit.random import Key
 
-_UNROUTED = frozenset(
-    [
-        "_sample_dirichlet",
-        "_standard_gamma",
-        "alpha_dropout",
-        "alpha_dropout_",
-        "bernoulli",
-        "binomial",
-        "cauchy_",
-        "dropout_",
-        "feature_alpha_dropout",
-        "feature_alpha_dropout_",
-        "feature_dropout",
-        "feature_dropout_",
-        "fractional_max_pool2d",
-        "fractional_max_pool2d_with_indices",
-        "fractional_max_pool3d",
-        "fractional_max_pool3d_with_indices",
-        "geometric_",
-        "kaiming_uniform_",
-        "log_normal_",
-        "multinomial",
-        "native_dropout",
-        "normal",
-        "poisson",
-        "randint",
-        "randint_like",
-        "random_",
-        "rrelu",
-        "rrelu_",
-        "rand",
-        "randn",
-        "rand_like",
-        "randn_like",
-        "randperm",
-        "bernoulli_",
-        "normal_",
-        "uniform_",
-        "exponential_",
-    ]
+# Every name under which a draw from torch's generator reaches a mode. The routes below catch most calls.
+_RANDOM = (
+    r"_?(rand|randn|randint|randperm|random|bernoulli|binomial|cauchy|exponential|geometric|multinomial"
+    r"|poisson|(log_)?normal|(kaiming_)?uniform|sample_dirichlet|standard_gamma|rrelu.*|.*dropout"
+    r"|fractional_max_pool.*|(svd|pca)_lowrank)(_like|_)?(\..*)?"
 )
+
+
+@_torch.run_while_tracing
+def _is_random(name: str) -> bool:
+    return re.fullmatch(_RANDOM, name) is not None
 
 
 class KeyedRandomness(TorchFunctionMode):
@@ -67,6 +38,8 @@ class KeyedRandomness(TorchFunctionMode):
         super().__init__()
         self.key = key
         self.draws = 0
+        if torch.compiler.is_dynamo_compiling():
+            _torch.show_to_modes(_RANDOM)
 
     def next_key(self) -> Key:
         self.draws += 1
@@ -74,32 +47,45 @@ class KeyedRandomness(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name in _COMPOSITE and func is getattr(functional, name):
+        if autograd.is_recording() and _torch.may_be_recomputed():
+            # A second run finds the global generators as the first did, but would not find its keys.
+            return func(*args, **kwargs)
+        if name == "unflatten" and torch.compiler.is_compiling():  # Dynamo cannot trace the method here
+            return torch.unflatten(*args, **kwargs)
+        if name in _COMPOSITE and func is _COMPOSITE[name][0]:
             with self:  # a mode is switched off inside the functions that it handles
-                return _COMPOSITE[name](*args, **kwargs)
+                return _COMPOSITE[name][1](*args, **kwargs)
+        if name == "empty" and _torch.inside_vmap():  # so that each member can fill it with its own draw
+            empty = func(*args, **kwargs)
+            return self.key.new_empty(empty.shape, dtype=empty.dtype, device=empty.device)
         if name in _ROUTES and kwargs.get("generator") is None and kwargs.get("out") is None:
             result = _ROUTES[name](self.next_key, *args, **kwargs)
             if result is not None:
                 return result
-        if name in _UNROUTED and kwargs.get("training", True) and torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and _is_random(name) and kwargs.get("training", True):
             raise RuntimeError(f"{name} draws from torch's global generator")
         return func(*args, **kwargs)
 
 
 def _without_dispatch(fn: Any) -> Any:
     """A Python function of torch's that runs its body, and does not hand itself to the mode again."""
-    names = {**fn.__globals__, "has_torch_function": _never, "has_torch_function_unary": _never}
-    return types.FunctionType(fn.__code__, names, fn.__name__, fn.__defaults__, fn.__closure__)
+    body = types.FunctionType(fn.__code__, fn.__globals__ | _NO_DISPATCH, fn.__name__, fn.__defaults__)
+    body.__kwdefaults__ = fn.__kwdefaults__
+    return body
 
 
-def _never(arguments: Any) -> bool:
+def _never(*arguments: Any) -> bool:
     return False
 
 
+_NO_DISPATCH = {f"has_torch_function{kind}": _never for kind in ("", "_unary", "_variadic")}
 _COMPOSITE = {
-    name: _without_dispatch(getattr(functional, name))
+    name: (getattr(functional, name), _without_dispatch(getattr(functional, name)))
     for name in ("multi_head_attention_forward", "gumbel_softmax", "dropout1d", "dropout2d", "dropout3d")
 }
+# These hand themselves to a mode in eager code, and not while they are traced.
+_COMPOSITE["normal_"] = nn.init.normal_, lambda tensor, **named: tensor.normal_(**named)
+_COMPOSITE["uniform_"] = nn.init.uniform_, lambda tensor, a, b, **named: tensor.uniform_(a, b, **named)
 
 # Each route takes `next_key` and the operation's own arguments. `None` leaves the call to torch.
 NextKey = Callable[[], Key]
@@ -155,10 +141,14 @@ def _attention(
     return random.dropout(next_key(), weights.to(value.dtype), dropout_p) @ value
 
 
+def _device(options: dict[str, Any]) -> torch.device:
+    return torch.empty(0, device=options.get("device")).device  # Dynamo cannot ask for the default
+
+
 def _factory(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def make(next_key: NextKey, *size: Any, **options: Any) -> Tensor:
         shape = size[0] if size and not isinstance(size[0], int) else options.get("size", size)
-        key = next_key().to(options.get("device") or torch.get_default_device())
+        key = next_key().to(_device(options))
         return draw(key, shape, dtype=options.get("dtype") or torch.get_default_dtype())
 
     return make
@@ -200,7 +190,7 @@ def _fill_exponential(next_key: NextKey, x: Tensor, lambd: float = 1.0, **_: Any
 
 
 def _randperm(next_key: NextKey, n: int, **options: Any) -> Tensor:
-    key = next_key().to(options.get("device") or torch.get_default_device())
+    key = next_key().to(_device(options))
     return random.permutation(key, n).to(options.get("dtype") or torch.int64)
 
 
