@@ -81,7 +81,7 @@ def make_train_step(grad_fn: GradFn, optimizer: Optimizer, *, log_sums: bool = F
         state, logs = stages.call(_update, optimizer, state, grads, loss, keys[0])
         return state, {
             **logs,
-            "sums": Loss(loss.total, loss.weight, None, loss.metrics),
+            "sums": Loss(loss.total, loss.weight, {}, loss.metrics or {}),
         } if log_sums else logs
 
     return train_step

@@ -253,6 +253,18 @@ def unseeded():
     return fit(labelled(11), net, batch_size=6, micro_batches=2)
 
 
+def lone_rank():
+    """Rank 1 has other weights, and is alone in asking to stop."""
+
+    def stop(event):
+        return (
+            pf.hooks.Stop() if rank() == 1 and isinstance(event, pf.hooks.EpochEnd) and event.state else None
+        )
+
+    *_, rows = fit(labelled(5), epochs=3, hooks=[stop])
+    return len(rows), pf.evaluate(network(seed=rank()), "cross_entropy", labelled(5))
+
+
 def running_mean():
     return fit(labelled(5), network(nn.BatchNorm1d(8)), batch_size=5, epochs=1)[1]["1.running_mean"]
 
@@ -344,7 +356,9 @@ def command(folder, name, steps):
 def everything(folder):
     results = {name: scenario() for name, scenario in LIKE_ONE_PROCESS.items()}
     results |= {f"jit {name}": scenario() for name, (scenario, _) in COMPILED.items()}
-    results |= {one.__name__: one() for one in (traffic, shares, masks, unseeded, running_mean, lengths)}
+    results |= {
+        one.__name__: one() for one in (traffic, shares, masks, unseeded, lone_rank, running_mean, lengths)
+    }
     results |= {one.__name__: one(folder) for one in (output, refusals)}
     results["from one rank"] = resumable(folder / "from-one", 9)
     resumable(folder / "from-two", 4)

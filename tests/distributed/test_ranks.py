@@ -87,6 +87,10 @@ def test_ranks_with_other_first_weights_end_equal_and_frozen_weights_stay(ranks)
     assert buffers["1.num_batches_tracked"] == 4 and buffers["1.running_mean"].all()
 
 
+def test_one_rank_can_stop_all_and_evaluation_takes_the_first_ranks_weights(ranks):
+    assert ranks[0]["lone_rank"] == ranks[1]["lone_rank"] == (1, pytest.approx(scenarios.lone_rank()[1]))
+
+
 def test_a_running_mean_is_that_of_the_whole_batch(ranks):
     assert_close(ranks[1]["running_mean"], scenarios.running_mean())
 

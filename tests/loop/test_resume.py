@@ -190,6 +190,21 @@ def test_a_signal_saves_and_exits(tmp_path, number, raised):
     assert_identical(finish(tmp_path), finish(None))
 
 
+def test_sigterm_to_the_whole_job_spares_the_workers_until_it_has_saved(tmp_path):
+    script = """
+import os, signal, sys, time, torch, purefit as pf
+def step(state, batch):
+    if state == 4:
+        os.fork() or (os.killpg(0, signal.SIGTERM), os._exit(0))  # as a scheduler would
+        time.sleep(0.5)
+    return state + 1, {}
+loader = torch.utils.data.DataLoader(range(99), 2, num_workers=2, persistent_workers=True)
+list(pf.train(step, 0, loader, 40, sys.argv[1]))
+"""
+    job = subprocess.run([sys.executable, "-c", script, tmp_path], start_new_session=True, timeout=120)
+    assert (job.returncode, pf.checkpoint.steps(tmp_path)) == (128 + signal.SIGTERM, [5])
+
+
 def test_saving_by_the_clock(tmp_path):
     finish(tmp_path, 3, save_every=None, save_minutes=1e-9)
     assert pf.checkpoint.steps(tmp_path) == [1, 2, 3]

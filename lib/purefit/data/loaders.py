@@ -6,7 +6,9 @@ batches, with the global generators seeded anew for each example, so that no wor
 
 import functools
 import itertools
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -139,8 +141,18 @@ class _Jobs:
         return self.current
 
 
+def _end_when_the_parent_says() -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+        pass
+    os._exit(0)
+
+
 def _start_worker(users_own: Callable[[int], None] | None, number: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the main one saves
+    # Ctrl-C and a scheduler's SIGTERM reach every process of a job, and the main one needs time to save.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_end_when_the_parent_says, daemon=True).start()
     if (worker := data.get_worker_info()) is not None and isinstance(worker.dataset, _Fetcher):
         object.__setattr__(worker, "dataset", worker.dataset.dataset)  # the user's code expects its own there
     if users_own is not None:

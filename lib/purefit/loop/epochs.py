@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from purefit import distributed
 from purefit.data.feed import Item
 from purefit.data.source import Position
 from purefit.gradients import GradFn
@@ -116,6 +117,7 @@ class Epochs(Supervisor):
             answer = hook(event)
             self._stopped |= isinstance(answer, Stop)
             event = replace(event, state=answer) if isinstance(answer, TrainState) else event
+        self._stopped = bool(distributed.maximum(self._stopped))  # one rank may be alone in asking
         assert event.state is not None
         return event.state
 

@@ -17,7 +17,10 @@ from purefit.supervised import supervised
 
 
 def placed(model: Model | nn.Module, device: torch.device | str | None) -> Model:
-    return as_model(model) if device is None else as_model(model).to(distributed.local_device(device))
+    """The model on `device`, with rank 0's values: an unseeded module differs from rank to rank."""
+    model = as_model(model) if device is None else as_model(model).to(distributed.local_device(device))
+    params, buffers = distributed.broadcast((model.params, model.buffers))
+    return model.replace(params=params, buffers=buffers)
 
 
 def _parameters(fn: Any) -> list[inspect.Parameter]:
