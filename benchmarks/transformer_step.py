@@ -110,7 +110,7 @@ def make_batches(config: TrainConfig, corpus: Corpus) -> tuple[packing.Batch, pa
     """A packed batch as training draws it, and a batch of the same budget from the middle by length."""
     tokenizer = Tokenizer.from_pairs(corpus, config.model.vocabulary)
     with tempfile.TemporaryDirectory() as folder:
-        stored = cache.tokenised(corpus, tokenizer, config.max_length, Path(folder))
+        stored = cache.CorpusCache(corpus, Path(folder)).pairs(tokenizer, config.max_length)
         pairs, layout = list(stored), stored.layout(config.max_length, config.batch_tokens)
     packed = packing.batches(pairs, layout, config.batch_tokens, seed=0)
     length = statistics.median_high(max(map(len, pair)) for pair in pairs)

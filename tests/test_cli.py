@@ -40,7 +40,14 @@ def texts(tmp_path_factory):
 
 def train_arguments(texts, run_dir, flags):
     files = ["--train", str(texts / "train.en"), str(texts / "train.de"), "--run-dir", str(run_dir)]
-    return ["train", "--preset", "multi30k-quick", *files, *TINY.split(), *flags.format(texts=texts).split()]
+    return [
+        "train",
+        "--preset",
+        "multi30k-quick",
+        *files,
+        *TINY.split(),
+        *flags.format(texts=texts, run_dir=run_dir).split(),
+    ]
 
 
 TRAINED = (
@@ -124,6 +131,7 @@ def test_inspect(run_dir, capsys):
         ("--valid {texts}/test.en {texts}/absent\x1b", "absent\\x1b: No such file"),
         ("--valid {texts}/train.en {texts}/train.de", "config.valid"),
         ("--tokenizer {texts}/test.en", "is not a tokenizer.json"),
+        ("--init-from {run_dir}", "init_from was None"),
         ("--steps 10", "already at step 400"),
         ("--device tpu", "no device 'tpu'"),
     ],
@@ -165,7 +173,8 @@ def test_without_files_it_fetches_the_presets_corpus(texts, tmp_path, monkeypatc
     monkeypatch.setattr(cli, "datasets", types.SimpleNamespace(fetch=lambda *asked: fetched[asked]))
     flags = f"--preset wmt14-base --run-dir {tmp_path} {TINY} --micro-batch-tokens 64 --steps 1 --no-compile"
     assert cli.main(["train", *flags.split()]) == 0
-    assert "validation chrF" in capsys.readouterr().out
+    shown = capsys.readouterr()
+    assert "validation chrF" in shown.out and f"{next(iter(corpus))[0]}  ->" in shown.err
     assert pf.read_history(tmp_path)[0]["weight"] > 64
 
 
@@ -251,6 +260,17 @@ def test_another_pair_from_a_table_with_the_users_own_tokenizer(texts, tmp_path,
     assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "served")]) == 0
     [result] = ctranslate2.Translator(str(tmp_path / "served")).translate_batch([["rot", "Katze."]])
     assert result.hypotheses == [["red", "cat."]]
+
+
+def test_runs_share_a_cache_and_one_that_never_saved_starts_again(texts, tmp_path, monkeypatch):
+    flags = f"--steps 1 --no-compile --cache-dir {tmp_path / 'shared'}"
+    assert cli.main(train_arguments(texts, tmp_path / "first", flags)) == 0
+    expected = translation.load(tmp_path / "first").params
+    shutil.rmtree(tmp_path / "first" / "step-00000001")
+    monkeypatch.delattr(translation.Corpus, "__iter__")
+    for name in ("first", "second"):
+        assert cli.main(train_arguments(texts, tmp_path / name, flags)) == 0
+        assert_identical(translation.load(tmp_path / name).params, expected)
 
 
 def test_init_from_takes_another_runs_model_and_tokenizer(run_dir, texts, tmp_path, capsys):

@@ -89,6 +89,8 @@ class Train(_OnDevice):
 
     def _corpora(self) -> tuple[Corpus, Corpus | None]:
         valid = None if self.valid is None else Corpus(self.valid, self.config.languages)
+        if valid is not None:
+            valid.checksums()  # refuses a pipe now, and not when it is read again at the end
         if self.train is not None:
             return Corpus(self.train, self.config.languages), valid
         splits = datasets.fetch(self.config.dataset, self.config.languages)
@@ -253,7 +255,10 @@ def _train_defaults(arguments: Sequence[str]) -> Train:
     first = parser.parse_known_args(arguments)[0]
     config = PRESETS[first.preset]
     if first.init_from:
-        config = dataclasses.replace(config, model=runs.read_config(first.init_from).model)
+        start = runs.read_config(first.init_from)
+        config = dataclasses.replace(
+            config, model=start.model, languages=start.languages, tokenize=start.tokenize
+        )
     return Train(preset=first.preset, run_dir=tyro.MISSING, config=config)
 
 
@@ -268,6 +273,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 141
         except (PurefitError, OSError) as error:
             _tell(f"purefit: error: {error}")
+            return 1
+        except torch.OutOfMemoryError:
+            _tell("purefit: error: out of GPU memory; lower --micro-batch-tokens, or --beam")
             return 1
         except KeyboardInterrupt:
             _tell("purefit: interrupted")

@@ -13,6 +13,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from purefit.errors import ConfigError
+
 Key: TypeAlias = Tensor
 Shape: TypeAlias = int | Sequence[int]
 
@@ -50,7 +52,7 @@ def key(seed: int, device: torch.device | str | None = None) -> Key:
     """The key of a seed. Draws are made on the key's device."""
     seed = operator.index(seed)
     if not -(2**63) <= seed < 2**64:
-        raise ValueError(f"a seed must fit in 64 bits, and {seed} does not")
+        raise ConfigError(f"a seed must fit in 64 bits, and {seed} does not")
     return _mix(torch.tensor(_signed(seed, 64), device=device) ^ _SEED_SALT)
 
 

@@ -99,6 +99,39 @@ def test_going_on_from_an_earlier_run_equals_one_run(stop):
         fit(**options, **stop, resume=earlier)
 
 
+def test_going_on_from_a_finished_folder_equals_one_run(tmp_path):
+    for _ in range(2):
+        earlier = fit(batch_size=8, epochs=1, run_dir=tmp_path / "first")
+        later = fit(batch_size=8, epochs=2, resume=earlier, run_dir=tmp_path / "second")
+    assert_identical(fit(batch_size=8, epochs=2, resume=earlier).state, fit(batch_size=8, epochs=2).state)
+    assert later.history[0] == earlier.history[0]
+
+
+@pytest.mark.parametrize("stop", [{"epochs": 1}, {"steps": 2}])
+def test_going_on_takes_a_new_rate_and_a_new_batch_size(stop):
+    earlier = fit(batch_size=8, **stop)
+    later = fit(optimizer={"name": "adam", "lr": 0.5}, batch_size=4, epochs=2, resume=earlier)
+    assert (later.history[1]["learning_rate"], later.state.step - earlier.state.step) == (0.5, 5)
+
+
+@pytest.mark.parametrize("log_sums", [False, True])
+def test_a_donating_step_with_logs_of_its_own(log_sums):
+    model, optimizer = pf.from_module(network()), pf.optim.adam()
+    grad_fn = pf.gradient(pf.supervised(model, "cross_entropy", ["accuracy"]))
+    inner = pf.make_train_step(grad_fn, optimizer, log_sums=log_sums)
+
+    def step(state, batch):
+        state, logs = inner(state, batch)
+        return state, {**logs, "step": state.step, "mean_step": state.step}
+
+    options = {"epochs": 3, "batch_size": 10, "monitor": "mean_step", "mode": "min", "restore_best": True}
+    run = fit(model, optimizer, step=pf.jit(step, donate=True, backend="eager"), **options)
+    assert [(row["step"], row["mean_step"]) for row in run.history] == [(2, 1.5), (4, 3.5), (6, 5.5)]
+    expected = fit(epochs=1, batch_size=10, metrics=["accuracy"])
+    assert_close(run.model.params, expected.model.params)
+    assert run.history[0]["accuracy"] == pytest.approx(expected.history[0]["accuracy"])
+
+
 def test_a_torch_optimizer_gives_its_settings_and_groups():
     def make(net):
         return torch.optim.AdamW(

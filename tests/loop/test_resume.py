@@ -1,7 +1,9 @@
 """A run that is stopped anywhere, and started again, ends on the same bits with the same history."""
 
+import contextlib
 import errno
 import itertools
+import multiprocessing
 import os
 import random
 import shutil
@@ -9,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -60,9 +63,8 @@ def run(folder, *more_hooks, **options):
         valid=(x, (y + 1) % 3),
         metrics=["accuracy", "f1", by_epoch],
         hooks=[pf.hooks.reduce_on_plateau(patience=0), pf.hooks.early_stopping(patience=2), *more_hooks],
-        restore_best=True,
         run_dir=folder,
-        **settings,
+        **{"restore_best": True, **settings},
     )
 
 
@@ -119,12 +121,13 @@ def test_endless_generators_are_read_past(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model": torch.nn.Sequential(*network()[:1], torch.nn.ReLU(), *network()[2:])}, r"Tanh\(\).*ReLU"),
+        ({"model": torch.nn.Sequential(*network()[:1], torch.nn.ReLU(), *network()[2:])}, "Tanh.*ReLU"),
         ({"seed": 1}, "seed"),
         ({"data": points(20, 1)}, "data.fingerprint"),
         ({"valid": points(9, 2)}, "valid.fingerprint"),
         ({"loss": torch.nn.CrossEntropyLoss(label_smoothing=0.1)}, "loss"),
         ({"optimizer": {"name": "adam", "lr": 0.5}}, "learning_rate was"),
+        ({"optimizer": "radam"}, "'adam' and is now 'radam'"),
         ({"micro_batches": 2}, "micro_batches"),
         ({"config": {"note": 1}}, "note"),
     ],
@@ -133,6 +136,16 @@ def test_the_folder_of_another_fit_is_refused_by_name(tmp_path, changes, message
     fit(valid=points(9), epochs=1, run_dir=tmp_path)
     with pytest.raises(RunFolderError, match=message):
         fit(**{"valid": points(9), **changes}, epochs=2, run_dir=tmp_path)
+
+
+def test_a_layers_settings_are_compared_where_both_runs_have_them(tmp_path):
+    net = network(noisy=True)
+    fit(net, epochs=1, run_dir=tmp_path)
+    net[2].added_by_a_later_torch = 1
+    fit(net, epochs=2, run_dir=tmp_path)
+    net[2].p = 0.5
+    with pytest.raises(RunFolderError, match=r"2\.attributes\.p was '0\.3' and is now '0\.5'"):
+        fit(net, epochs=3, run_dir=tmp_path)
 
 
 def test_a_schedule_may_change_only_where_it_has_not_been_followed(tmp_path):
@@ -203,6 +216,41 @@ list(pf.train(step, 0, loader, 40, sys.argv[1]))
 """
     job = subprocess.run([sys.executable, "-c", script, tmp_path], start_new_session=True, timeout=120)
     assert (job.returncode, pf.checkpoint.steps(tmp_path)) == (128 + signal.SIGTERM, [5])
+
+
+def test_the_loops_body_sees_every_step_across_a_signal_and_its_children_can_be_ended(tmp_path):
+    seen = []
+    for _ in range(2):
+        with contextlib.suppress(SystemExit):
+            for state, _ in pf.train(STEP, STATE, BATCHES, 5, tmp_path):
+                seen.append(int(state.step))
+                if state.step == 2:
+                    (
+                        child := multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+                    ).start()
+                    time.sleep(0.2)
+                    child.terminate()
+                    child.join()
+                    signal.raise_signal(signal.SIGTERM)
+    assert (seen, child.exitcode) == ([1, 2, 3, 4, 5], -signal.SIGTERM)
+
+
+def test_a_checkpoint_saved_by_hand_before_a_break_keeps_the_history(tmp_path):
+    for state, _ in pf.train(STEP, STATE, BATCHES, 9, tmp_path):
+        if state.step == 5:
+            pf.checkpoint.save(tmp_path, 5, state)
+            break
+    with pytest.raises(RunFolderError, match="pass the run's first state"):
+        next(pf.train(STEP, state, BATCHES, 9, tmp_path))
+    assert_identical(finish(tmp_path, 9), finish(None, 9))
+    assert [row["step"] for row in pf.read_history(tmp_path)] == list(range(1, 10))
+
+
+def test_a_damaged_best_checkpoint_costs_only_the_best_state(whole, tmp_path):
+    run(tmp_path)
+    (tmp_path / "step-00000004" / "SHA256SUMS").unlink()
+    with pytest.warns(UserWarning, match="best state is lost"):
+        assert_identical(run(tmp_path, restore_best=False).state, whole.state)
 
 
 def test_saving_by_the_clock(tmp_path):

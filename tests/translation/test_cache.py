@@ -20,7 +20,7 @@ def encodings(monkeypatch):
 def tokenised(folder, content=None, tokenizer=TOKENIZER, name="corpus.tsv"):
     if content is not None:
         (folder / name).write_bytes(content)
-    return cache.tokenised(Corpus([folder / name]), tokenizer, 16, folder / "cache")
+    return cache.CorpusCache(Corpus([folder / name]), folder / "cache").pairs(tokenizer, 16)
 
 
 def test_it_holds_the_usable_pairs_and_counts_the_others(tmp_path, monkeypatch):
@@ -61,3 +61,22 @@ def test_a_corpus_that_is_refused_leaves_no_cache(tmp_path, content, message):
     with pytest.raises(DataError, match=message):
         tokenised(tmp_path, content)
     assert not list(tmp_path.glob("cache/*/"))
+
+
+def test_a_damaged_layout_is_packed_again(tmp_path):
+    pairs = tokenised(tmp_path, TEXT.encode())
+    expected = pairs.layout(16, 64).items.tolist()
+    [path] = tmp_path.glob("cache/*/rows-*")
+    for damaged in (path.read_bytes()[:-9], path.read_bytes()[:-64] + bytes(64)):
+        path.write_bytes(damaged)
+        assert pairs.layout(16, 64).items.tolist() == expected and sorted(expected) == [0, 1]
+
+
+def test_a_tokenizer_is_learnt_once(tmp_path, monkeypatch):
+    (tmp_path / "corpus.tsv").write_text(TEXT, "utf-8")
+    first = cache.CorpusCache(Corpus([tmp_path / "corpus.tsv"]), tmp_path).tokenizer(300)
+    monkeypatch.delattr(Tokenizer, "train")
+    assert (
+        cache.CorpusCache(Corpus([tmp_path / "corpus.tsv"]), tmp_path).tokenizer(300).definition
+        == first.definition
+    )

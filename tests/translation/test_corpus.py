@@ -93,6 +93,7 @@ def test_every_table_gives_the_same_pairs(tmp_path, name):
     ("name", "content", "message"),
     [
         ("a.tsv", b"a\tb\nc\td\te\n", r"a\.tsv, line 2, has 3 columns"),
+        ("a.tsv", b'"fr"\t"en"\n', r"header \['fr', 'en'\].*--languages"),
         ("a.tsv", b"a,b\n", "line 1, has 1 columns"),
         ("a.jsonl", TABLES["flat.jsonl"], r"line 1, has the keys \['fr', 'en'\].*--languages"),
         ("a.jsonl", b'{"en": "a", "de": "b"}\n{"en": "a",', "line 2, is not one JSON object"),

@@ -59,7 +59,9 @@ def test_padding_is_small_when_one_language_is_wordier(ratio):
 @pytest.mark.parametrize(("name", "max_length"), [("multi30k", 64), ("news", 128)])
 def test_padding_is_under_a_tenth_on_real_text(corpora, tmp_path, name, max_length):
     corpus = Corpus([corpora / name / "train.en", corpora / name / "train.de"])
-    pairs = cache.tokenised(corpus, Tokenizer.from_pairs(list(corpus)[::5], 6000), max_length, tmp_path)
+    pairs = cache.CorpusCache(corpus, tmp_path).pairs(
+        Tokenizer.from_pairs(list(corpus)[::5], 6000), max_length
+    )
     assert measured_padding(packing.batches(pairs, pairs.layout(max_length, 2048), 2048, seed=0)) < 0.1
 
 

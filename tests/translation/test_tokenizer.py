@@ -46,3 +46,26 @@ def test_the_tokenizers_library_reads_the_file():
     assert [tokenizers.Tokenizer.from_str(TOKENIZER.definition).encode(TEXT[1]).ids] == TOKENIZER.encode(
         TEXT[1:2]
     )
+
+
+@given(st.text("a ä\u0308\0\t\r\x1c\x1f\x7f\x85\xa0\xad\u2028\u3000\ufeff<>/s"))
+def test_the_standalone_file_cleans_text_as_we_do(text):
+    assert [tokenizers.Tokenizer.from_str(TOKENIZER.standalone()).encode(text).ids] == TOKENIZER.encode(
+        [text]
+    )
+
+
+def test_a_large_corpus_is_sampled_evenly_and_a_huge_word_is_cut(monkeypatch):
+    monkeypatch.setattr("purefit.translation.tokenizer._MAX_SAMPLE", 10)
+    monkeypatch.setattr(Tokenizer, "train", lambda sentences, vocabulary: list(sentences))
+    sample = Tokenizer.from_pairs(((str(number), "x" * 10_000) for number in range(100)), 300)
+    assert sample[::2] == [str(number) for number in range(0, 100, 16)] and len(sample[1]) == 2000
+
+
+@pytest.mark.parametrize(
+    "model", [tokenizers.models.BPE({"a": 0}, []), tokenizers.models.WordLevel({"a": 0}, "?")]
+)
+def test_a_users_tokenizer_that_would_lose_text_is_refused(tmp_path, model):
+    tokenizers.Tokenizer(model).save(str(tmp_path / "own.json"))
+    with pytest.raises(ValueError, match="unk_token or byte fallback"):
+        Tokenizer.read(tmp_path / "own.json")

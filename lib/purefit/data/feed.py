@@ -53,7 +53,8 @@ def feed(
             given, done = given + 1, done + len(window)
             following = None if given == steps else next(windows, None)
             batch = [share.batch for share in window] if micro_batches else window[0].batch
-            yield Item(batch, following is None, Position(start.epoch, done, window[-1].mark))
+            ends = done == source.per_epoch if given == steps else following is None
+            yield Item(batch, ends, Position(start.epoch, done, window[-1].mark))
             window = following
         start = Position(start.epoch + 1)
 

@@ -132,7 +132,7 @@ def tensorboard(folder: str | PathLike[str], *, gradients_every: int | None = No
             return
         if isinstance(event, RunStart) and distributed.is_main():
             # What a killed run logged after its last checkpoint is hidden, since it will be logged again.
-            writers[:] = [summary_writer(str(folder), purge_step=event.step + 1 if event.step else None)]
+            writers[:] = [summary_writer(str(folder), purge_step=event.step + 1)]
         elif isinstance(event, EpochEnd):
             write(int(event.values["step"]), {k: x for k, x in event.values.items() if k != "step"})
         elif isinstance(event, RunEnd) and writers:

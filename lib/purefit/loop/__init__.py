@@ -2,9 +2,10 @@
 
 from purefit.loop import run_folder
 from purefit.loop.evaluation import Prediction, evaluate, predict, predictions
-from purefit.loop.fit import Run, fit
+from purefit.loop.fit import fit
 from purefit.loop.history import read_history
 from purefit.loop.progress import Progress
+from purefit.loop.result import Run
 from purefit.loop.train import Supervisor, train
 
 __all__ = [

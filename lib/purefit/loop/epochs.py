@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purefit import distributed
+from purefit import distributed, tree
 from purefit.data.feed import Item
 from purefit.data.source import Position
+from purefit.errors import ConfigError
 from purefit.gradients import GradFn
 from purefit.hooks import scores
 from purefit.hooks.events import BatchEnd, BatchStart, EpochEnd, EpochStart, Hook, Row, RunStart, Stop, notify
@@ -22,6 +23,7 @@ from purefit.losses import Loss
 from purefit.metrics import Tally
 from purefit.step import TrainState, step_gradients
 
+_ROWS_OWN = ("epoch", "step", "time")
 _STEPS_OWN = ("loss", "weight", "grad_norm", "learning_rate", "nonfinite")
 
 
@@ -36,7 +38,7 @@ class Epochs(Supervisor):
     monitor: str | None
     mode: scores.Mode
     history: list[Row] = field(default_factory=list)
-    best_state: TrainState | None = None  # `None` after a resume, until it is beaten
+    best: tuple[int, TrainState] | None = None  # its step and state, unless only a checkpoint has it
     position: Position = field(default_factory=Position)
     on_resume: Callable[[int], None] = lambda epochs: None
     steps: int | None = None
@@ -46,11 +48,14 @@ class Epochs(Supervisor):
         self._skipped: Tensor | int
         self._new_epoch()
         if saved is not None:
-            self.history, self._stopped, self.best_state = saved["history"], saved["stopped"], None
+            self.history, self._stopped = saved["history"], saved["stopped"]
+            self.position = Position(*saved["position"])
             self.adaptive.plan, self._tally = saved["plan"], Tally(saved["tally"])
             self._taken, self._skipped, self._seconds = saved["taken"], saved["skipped"], saved["seconds"]
             self.on_resume(len(self.history))
         self._judge()
+        if self.best is not None and self.best[0] != self.best_step:
+            self.best = None
         notify(self.hooks, RunStart("train", done, tuple(self.history)))
 
     def _new_epoch(self) -> None:
@@ -62,6 +67,7 @@ class Epochs(Supervisor):
         return {
             "history": self.history,
             "stopped": self._stopped,
+            "position": self.position,
             "plan": self.adaptive.plan,
             "tally": self._tally.state_dict(),
             "taken": self._taken,
@@ -80,9 +86,9 @@ class Epochs(Supervisor):
         notify(self.hooks, BatchStart("train", epoch, number, item.batch))
         state, logs = step(state, item.batch)
         logs = dict(logs)
-        self._tally.add(logs.pop("sums", None) or _sums_from_means(logs), logs.get("nonfinite"))
+        self._tally.add(_sums(logs.pop("sums", None), logs), logs.get("nonfinite"))
         self._taken, self._skipped = self._taken + 1, self._skipped + logs.get("nonfinite", 0)
-        self.position = item.after._replace(mark=None)
+        self.position = Position(item.after.epoch + 1) if item.ends_epoch else item.after._replace(mark=None)
         gradients = self.grad_fn and functools.partial(step_gradients, self.grad_fn, before, item.batch)
         state = self._consult(BatchEnd("train", epoch, number, logs, state, gradients))
 
@@ -95,12 +101,14 @@ class Epochs(Supervisor):
         state = self._consult(EpochEnd("train", epoch, row, tuple(self.history), state))
         self._judge()
         if self.best_step == number:
-            self.best_state = state
+            self.best = number, tree.copy(state)  # a step of the user's own may donate
         self._new_epoch()
         return state, logs, lambda: row
 
     def _row(self, state: TrainState, logs: dict[str, Any], epoch: int, number: int) -> Row:
         values = self._tally.values()
+        if taken := [name for name in _ROWS_OWN if name in values]:
+            raise ConfigError(f"a metric cannot be called {taken[0]!r}: the history has that itself")
         if "loss" not in logs:
             del values["loss"]
         if self.validate is not None:
@@ -128,8 +136,12 @@ class Epochs(Supervisor):
             self.best_step = None if best is None else int(self.history[best]["step"])
 
 
-def _sums_from_means(logs: dict[str, Any]) -> Loss:
-    """For a step of the user's own: each number that it logs is taken for a mean over its weight."""
+def _sums(sums: Loss | None, logs: dict[str, Any]) -> Loss:
+    """The step's own sums, and any other number that it logs, taken for a mean over its weight."""
+    if sums is not None and logs.keys() <= {*_STEPS_OWN, *(sums.metrics or {})}:
+        return sums
+    known = {*_ROWS_OWN, *_STEPS_OWN, *(sums.metric_values() if sums is not None else ())}
     weight = torch.as_tensor(logs.get("weight", 1.0), dtype=torch.float64)
-    means = {name: value for name, value in history.scalars(logs).items() if name not in _STEPS_OWN}
-    return Loss(weight * logs.get("loss", 0.0), weight, None, {name: weight * x for name, x in means.items()})
+    others = {name: weight * mean for name, mean in history.scalars(logs).items() if name not in known}
+    sums = sums or Loss(weight * logs.get("loss", 0.0), weight)
+    return sums._replace(metrics={**(sums.metrics or {}), **others})

@@ -4,52 +4,31 @@ import collections
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from purefit import checkpoint, distributed, optim, tree
+from purefit import distributed, optim
 from purefit.checkpoint import Directory
 from purefit.data import kinds
-from purefit.data.source import Position
 from purefit.errors import ConfigError, RunFolderError, require_positive
 from purefit.gradients import accumulate, gradient
 from purefit.hooks import scores
-from purefit.hooks.events import Hook, Row, RunEnd, notify
+from purefit.hooks.events import Hook, RunEnd, notify
+from purefit.loop import result
 from purefit.loop.compiling import AdaptiveStep
 from purefit.loop.epochs import Epochs
 from purefit.loop.evaluation import Pass
 from purefit.loop.identity import describe_fit
 from purefit.loop.objective import objective, placed
 from purefit.loop.progress import Progress
+from purefit.loop.result import Run, Sequel
 from purefit.loop.train import train
 from purefit.metrics import MetricSpecs
 from purefit.module import Model, trainable_parameters
 from purefit.precision import Precision
-from purefit.step import TrainState, TrainStep, init_state, make_train_step
-
-
-@dataclass(frozen=True, eq=False)
-class Run:
-    """What `fit` returns.
-
-    Attributes:
-        model: With the last weights or, after `restore_best=True`, the best.
-        history: A row for each epoch: `epoch`, `step`, `time` in seconds, `loss`, the metrics, their `val_`
-            twins and `learning_rate`; and `nonfinite`, the number of skipped updates, if there were any.
-        state: The last state, from which a hand-composed step can go on.
-        best_state: That of the epoch with the best `monitor`, or `None` if every score was NaN.
-        compiled: Whether the step was compiled.
-    """
-
-    model: Model
-    history: list[Row]
-    state: TrainState = field(repr=False)
-    best_state: TrainState | None = field(repr=False)
-    compiled: bool
-    position: Position = field(repr=False)
+from purefit.step import TrainStep, init_state, make_train_step
 
 
 def fit(
@@ -92,7 +71,7 @@ def fit(
     Args:
         model: A module, or a `Model`.
         optimizer: A name, a dict of a name and options, one of `pf.optim`, or a fresh `torch.optim` instance.
-        loss: A criterion as `supervised` takes it, or a loss function `(params, buffers, batch, key, train)`.
+        loss: A criterion for `supervised`, or a loss function `(params, buffers, batch, key, train=True)`.
         data: Arrays or tensors `(x, y)`, a `Dataset`, or batches: a `DataLoader`, a list, any iterable.
         valid: The same kinds, evaluated after each epoch.
         metrics: Names, functions and objects; see `pf.metrics.resolve`.
@@ -130,15 +109,14 @@ def fit(
     )
     if loss is None and (step is None or valid is not None):
         raise ConfigError("loss can be None only with a step of your own and no validation")
+    identity = describe_fit(model, optimizer, loss, metrics)
+    identity |= {"precision": precision, "steps_per_epoch": steps_per_epoch}
     optimizer = optim.resolve(
         optimizer, trainable_parameters(model) if isinstance(model, nn.Module) else None
     )
-    identity = describe_fit(model, loss, metrics) | {
-        "precision": precision,
-        "steps_per_epoch": steps_per_epoch,
-    }
     model = placed(model, device)
     state = init_state(model.params, optimizer, seed, model.buffers)
+    settings = optim.hyperparameters(state.opt_state)
 
     loss_fn = grad_fn = None
     if loss is not None:
@@ -185,7 +163,7 @@ def fit(
             supervisor.on_resume = lambda done: _read_past(valid, done * (valid_steps or 0))
             identity["valid"] = {"steps": valid_steps, **(validation.source.describe() if run_dir else {})}
         if resume is not None:
-            state = _continued(resume, state, supervisor)
+            state = result.continued(resume, state, supervisor, source.per_epoch)
         states = train(
             adaptive,
             state,
@@ -194,7 +172,7 @@ def fit(
             run_dir,
             micro_batches=micro_batches if micro_batches > 1 else None,
             start=int(resume.history[-1]["step"]) if resume else 0,
-            position=resume.position if resume else None,
+            position=supervisor.position if resume else None,
             save_every=save_every,
             save_minutes=save_minutes,
             keep=keep,
@@ -211,14 +189,13 @@ def fit(
         raise RunFolderError(
             f"the run in {run_dir} has had {len(supervisor.history)} epochs, more than {epochs}"
         )
-    best = _best_state(supervisor, state, run_dir)
+    best = result.best_state(supervisor, state, run_dir)
     if restore_best and best is None:
-        raise ConfigError(f"there is no best epoch to restore: {monitor} was never a number")
+        raise ConfigError(f"there is no best state to restore: {monitor} was never a number, or it is lost")
     chosen = best if restore_best and best is not None else state
     trained = model.replace(params=chosen.params, buffers=chosen.buffers)
-    return Run(
-        trained, supervisor.history, state, best, adaptive.plan["form"] is not None, supervisor.position
-    )
+    sequel = Sequel(supervisor.position, source.per_epoch, settings, supervisor.best_step)
+    return Run(trained, supervisor.history, state, best, adaptive.plan["form"] is not None, sequel)
 
 
 def _options(
@@ -247,24 +224,3 @@ def _read_past(valid: Any, batches: int) -> None:
     """A generator gives each validation new batches, so a resumed run must pass those already used."""
     if isinstance(valid, Iterator):
         collections.deque(itertools.islice(valid, batches), maxlen=0)
-
-
-def _continued(earlier: Run, fresh: TrainState, supervisor: Epochs) -> TrainState:
-    done = earlier.history[-1]
-    if done["epoch"] >= (supervisor.epochs or float("inf")) or done["step"] >= (
-        supervisor.steps or float("inf")
-    ):
-        raise ConfigError(
-            f"the earlier run has had {done['epoch']} epochs and {done['step']} steps; "
-            "epochs and steps are totals, so ask for more"
-        )
-    supervisor.history, supervisor.best_state = list(earlier.history), earlier.best_state
-    state = checkpoint.fill(fresh, tree.flatten(earlier.state), source="the earlier run")
-    return state.replace(opt_state=optim.continue_schedules(state.opt_state, fresh.opt_state))
-
-
-def _best_state(supervisor: Epochs, last: TrainState, run_dir: Directory | None) -> TrainState | None:
-    step = supervisor.best_step
-    if step is None or supervisor.best_state is not None or run_dir is None:
-        return None if step is None else supervisor.best_state
-    return distributed.on_main(lambda: checkpoint.read(run_dir, step)).fill(last)

@@ -58,10 +58,13 @@ class StopRequests:
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._note)
-            stack.callback(self._restore)
+            stack.callback(self._close)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._process:  # a loader's worker, which has inherited the handler
+        if os.getpid() != self._process:  # a child, which has inherited the handler
+            if number == signal.SIGTERM:
+                signal.signal(number, self._previous[number])
+                signal.raise_signal(number)
             return
         if self.received == number == signal.SIGINT:
             self.obey(number)
@@ -73,6 +76,11 @@ class StopRequests:
                 if signal.getsignal(number) == self._note:
                     signal.signal(number, handler)
 
+    def _close(self) -> None:
+        self._restore()
+        if self.received:  # the caller left the loop before it could be obeyed
+            signal.raise_signal(self.received)
+
     def agreed(self) -> int:
         """The signal that any rank has received, or 0."""
         return distributed.maximum(self.received)
@@ -80,6 +88,7 @@ class StopRequests:
     def obey(self, number: int) -> NoReturn:
         """Do what the signal would have done, after the user's own handler if there is one."""
         self._restore()
+        self.received = 0
         if callable(handler := self._previous.get(number)):
             handler(number, None)
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

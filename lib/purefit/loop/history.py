@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -33,34 +32,42 @@ def scalars(logs: Any) -> dict[str, Any]:
 
 
 class HistoryFile:
-    def __init__(self, folder: Path, length: int) -> None:
-        """Go on after the first `length` bytes. Later rows are those of steps that will be taken again."""
+    def __init__(self, folder: Path, done: int) -> None:
+        """Go on after step `done`. Later rows are those of steps that will be taken again."""
         self.path = folder / NAME
         self._unwritten: list[dict[str, Any]] = []
         if self.path.is_symlink():
             raise RunFolderError(f"{self.path} is a link, and a run writes nothing outside its folder")
         if self.path.exists():
-            if self.path.stat().st_size < length:
-                warnings.warn(f"{self.path} has lost rows since the checkpoint was saved", stacklevel=2)
-                length = self.path.read_bytes().rfind(b"\n") + 1
-            if self.path.stat().st_size != length:
-                os.truncate(self.path, length)
+            content = self.path.read_bytes()
+            end = content.rfind(b"\n") + 1
+            while end and not _is_row_up_to(
+                content[(start := content.rfind(b"\n", 0, end - 1) + 1) : end], done
+            ):
+                end = start
+            if end != len(content):
+                os.truncate(self.path, end)
 
     def add(self, row: dict[str, Any]) -> None:
         self._unwritten.append(row)
         if len(self._unwritten) >= _ROWS_AT_ONCE:
             self.flush()
 
-    def flush(self) -> int:
-        """Hand the rows to the system, and give the file's length."""
+    def flush(self) -> None:
         rows, self._unwritten = self._unwritten, []
         lines = (json.dumps({name: _plain(value) for name, value in row.items()}) + "\n" for row in rows)
         try:
             with self.path.open("ab") as file:
                 file.write("".join(lines).encode())
-                return file.tell()
         except OSError as error:
             raise RunFolderError(f"cannot write {self.path}: {error}") from error
+
+
+def _is_row_up_to(line: bytes, step: int) -> bool:
+    try:
+        return json.loads(line)["step"] <= step
+    except (ValueError, KeyError, TypeError):  # what a crash left
+        return False
 
 
 def _plain(value: Any) -> Any:

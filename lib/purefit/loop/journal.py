@@ -31,6 +31,7 @@ class Journal:
             def claim() -> Checkpoint | None:
                 stack.enter_context(run_folder.hold(self.folder))
                 stack.callback(self._saver.close)
+                stack.callback(self.flush)  # the rows before an error are those that explain it
                 return self._claim(identity, device, ranks)
 
             ranks = distributed.world().size
@@ -48,11 +49,11 @@ class Journal:
         run_folder.note_environment(self.folder, device, ranks)
         return checkpoint.read(self.folder) if started else None
 
-    def go_on_from(self, extras: dict[str, Any]) -> None:
-        """Start writing after the checkpoint that had these `extras`."""
+    def go_on_from(self, done: int) -> None:
+        """Start writing after step `done`."""
 
         def open_history() -> None:
-            self._history = history.HistoryFile(self.folder, extras.get("history_bytes", 0))
+            self._history = history.HistoryFile(self.folder, done)
 
         distributed.on_main(open_history)
 
@@ -60,6 +61,10 @@ class Journal:
         self._saver.check()
         if self._history is not None and row is not None:
             self._history.add(row)
+
+    def flush(self) -> None:
+        if self._history is not None:
+            self._history.flush()
 
     def minutes_unsaved(self) -> float:
         return (time.monotonic() - self._saved_at) / 60
@@ -69,7 +74,8 @@ class Journal:
         if (rows := self._history) is None:
             self._saved_at = time.monotonic()  # or this rank would prepare a save after every step
             return
-        extras = {**tree.to_device(tree.copy(extras), "cpu"), "history_bytes": rows.flush()}
+        rows.flush()
+        extras = tree.to_device(tree.copy(extras), "cpu")
 
         def write(snapshot: Tree) -> None:
             files.sync(rows.path)

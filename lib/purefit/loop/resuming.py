@@ -1,5 +1,7 @@
 """What tells one run from another, and how a checkpoint becomes a state again."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import optree
@@ -28,6 +30,17 @@ def identity(state: Tree) -> dict[str, Any]:
         "seed": [{"key": one.key.tolist()} for one in states],
         "optimizer": [{name: value.tolist() for name, value in found.items()} for found in settings],
     }
+
+
+@contextmanager
+def first_state_hint(state: Tree) -> Iterator[None]:
+    """A notebook cell that runs twice passes the state that its own loop has left behind."""
+    try:
+        yield
+    except RunFolderError as error:
+        if any(one.step.any() for one in train_states(state)):
+            error.add_note("This state has been trained already. To resume, pass the run's first state.")
+        raise
 
 
 def restored(saved: Checkpoint, fresh: Tree) -> Tree:

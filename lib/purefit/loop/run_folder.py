@@ -19,6 +19,7 @@ from purefit.errors import RunFolderError
 
 VERSION = 1
 RECORD, LOCK = "run.json", ".lock"
+WHERE_KNOWN = "attributes"  # values under this key are compared only if both runs have them
 
 
 @contextmanager
@@ -81,6 +82,7 @@ def _record(run_dir: Directory, section: str, values: dict[str, Any]) -> list[st
     return [
         f"{path} was {before.get(path)!r} and is now {now.get(path)!r}"
         for path in sorted(before.keys() | now.keys())
+        if f".{WHERE_KNOWN}." not in path or (path in before and path in now)
         if repr(before.get(path)) != repr(now.get(path)) and before.get(path) != now.get(path)
     ]
 

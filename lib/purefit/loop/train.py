@@ -93,7 +93,10 @@ def train(
         raise ConfigError(f"start must lie between 0 and steps ({steps}), and {start} does not")
     state = distributed.broadcast(state)
     if seed is None:
-        seed = next((int(one.key.flatten()[0]) for one in resuming.train_states(state)), 0)
+        keys = [one.key for one in resuming.train_states(state)]
+        if keys and start and not isinstance(batches, (Batches, Source, list, tuple)):
+            raise ConfigError("with start, a loader or stream needs the run's seed=int(first_state.key)")
+        seed = int(keys[0].flatten()[0]) if keys else 0
     source = kinds.of_batches(batches, seed)
     endless = steps is not None or supervisor is not None or isinstance(batches, Batches)
     loop = _Loop(
@@ -167,14 +170,14 @@ class _Loop:
                     if done == first + 1:  # before that, there is nothing to save
                         requests.listen(stack)
                     journal.log(row and row())
-                    if number := requests.agreed():
-                        settle()
-                        requests.obey(number)
                     if done == self.steps or supervisor.finished:
                         settle()
                     elif supervisor.save_now or self._is_due(done, journal):
                         save()
                 yield state, logs
+                if journal is not None and (number := requests.agreed()):
+                    settle()
+                    requests.obey(number)
             settle()
             if requests.received:
                 requests.obey(requests.received)
@@ -191,9 +194,9 @@ class _Loop:
             return state, done, {}
         identity = {"config": config, "data": self.source.describe(), "micro_batches": self.micro_batches}
         guards.require_equal_data(identity["data"])
-        newest = stack.enter_context(
-            self.journal.opened(identity | resuming.identity(state), tree.device(state))
-        )
+        with resuming.first_state_hint(state):
+            opening = self.journal.opened(identity | resuming.identity(state), tree.device(state))
+            newest = stack.enter_context(opening)
         extras: dict[str, Any] = {}
         if newest is not None:
             if self.steps is not None and newest.step > self.steps:
@@ -203,7 +206,7 @@ class _Loop:
                 )
             state, done = resuming.restored(newest, state), newest.step
             extras = newest.extras if isinstance(newest.extras, dict) else {"logs": None}  # saved by hand
-        self.journal.go_on_from(extras)
+        self.journal.go_on_from(done)
         return state, done, extras
 
     def _items(self, done: int, position: Position | None, device: Any) -> Iterator[Item]:

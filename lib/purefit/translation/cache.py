@@ -1,5 +1,6 @@
 """A corpus tokenised once into memory-mapped files, named by all that they depend on."""
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -12,6 +13,7 @@ from typing import Any
 import filelock
 import numpy as np
 import safetensors.numpy
+from safetensors import SafetensorError
 
 from purefit import files
 from purefit.errors import DataError
@@ -56,30 +58,62 @@ class TokenPairs(Sequence[Pair]):
         sizes = self._sizes + 1
         lengths = packing.row_lengths(sizes, max_length, budget)
         path = self._folder / f"rows-{lengths[0]}x{lengths[1]}.safetensors"
-        if not path.exists():
-            layout = packing.pack(sizes, lengths)
-            files.write_whole(path, safetensors.numpy.save({"items": layout.items, "starts": layout.starts}))
-        stored = safetensors.numpy.load_file(path)
+        try:
+            stored = safetensors.numpy.load_file(path)
+            whole = stored["checksum"].tobytes() == _checksum(stored["items"], stored["starts"])
+        except (OSError, SafetensorError, KeyError):
+            whole = False
+        if not whole:
+            items, starts, *_ = packing.pack(sizes, lengths)
+            stored = {
+                "items": items,
+                "starts": starts,
+                "checksum": np.frombuffer(_checksum(items, starts), "u1"),
+            }
+            files.write_whole(path, safetensors.numpy.save(stored))
         return Layout(stored["items"], stored["starts"], lengths, int(sizes.sum(dtype=np.int64)))
 
 
-def tokenised(corpus: Corpus, tokenizer: Tokenizer, max_length: int, cache_dir: Path) -> TokenPairs:
-    """The corpus from the cache, which is written first if it is absent, damaged or out of date."""
-    inputs = [_VERSION, corpus.checksums(), corpus.languages, tokenizer.definition, max_length]
-    folder = cache_dir / hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
-    cache_dir.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(cache_dir / ".lock"):
-        if not _is_whole(folder):
-            partial = folder.with_name(f".partial-{folder.name}")
-            for leftover in (folder, partial):
-                shutil.rmtree(leftover, ignore_errors=True)
-            try:
-                partial.mkdir()
-                _write(partial, corpus, tokenizer, max_length)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-    return TokenPairs(folder)
+def _checksum(items: np.ndarray, starts: np.ndarray) -> bytes:
+    return hashlib.sha256(items.tobytes() + starts.tobytes()).digest()
+
+
+class CorpusCache:
+    """What has been made from a corpus. Each thing is made first if it is absent, damaged or out of date."""
+
+    def __init__(self, corpus: Corpus, cache_dir: Path) -> None:
+        self._corpus, self._cache_dir = corpus, cache_dir
+        self._inputs = [_VERSION, corpus.checksums(), corpus.languages]
+
+    def _path(self, *settings: Any) -> Path:
+        self._cache_dir.mkdir(parents=True, exist_ok=True)
+        return (
+            self._cache_dir / hashlib.sha256(json.dumps([self._inputs, settings]).encode()).hexdigest()[:16]
+        )
+
+    def tokenizer(self, vocabulary: int) -> Tokenizer:
+        """The one that is learnt from the corpus."""
+        path = self._path(vocabulary).with_suffix(".json")
+        with contextlib.suppress(OSError, DataError):
+            return Tokenizer.read(path)
+        tokenizer = Tokenizer.from_pairs(self._corpus, vocabulary)
+        files.write_whole(path, tokenizer.definition.encode())
+        return tokenizer
+
+    def pairs(self, tokenizer: Tokenizer, max_length: int) -> TokenPairs:
+        folder = self._path(tokenizer.definition, max_length)
+        with filelock.FileLock(folder.with_suffix(".lock")):
+            if not _is_whole(folder):
+                partial = folder.with_name(f".partial-{folder.name}")
+                for leftover in (folder, partial):
+                    shutil.rmtree(leftover, ignore_errors=True)
+                try:
+                    partial.mkdir()
+                    _write(partial, self._corpus, tokenizer, max_length)
+                    partial.rename(folder)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+        return TokenPairs(folder)
 
 
 def _fingerprint(folder: Path) -> str:

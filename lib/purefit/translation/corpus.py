@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -65,10 +66,15 @@ def _tsv(path: Path, languages: Languages) -> Iterator[tuple[str, str]]:
         fields = line.split("\t") if line.strip() else ["", ""]
         if len(fields) != 2:
             raise DataError(f"{path}, line {number}, has {len(fields)} columns, and a TSV corpus has 2")
-        names = [field.strip().lower() for field in fields] if number == 1 else []
-        headers = [[language.lower() for language in languages], ["source", "target"]]
+        names = [field.strip(' "').lower() for field in fields] if number == 1 else []
+        headers = [[language.lower() for language in languages], ["source", "target"], ["src", "tgt"]]
         if names in headers or names[::-1] in headers:
             order = 1 if names in headers else -1
+        elif names and all(re.fullmatch("[a-z]{2}", field.strip(' "')) for field in fields):
+            raise DataError(
+                f"{path} starts with what looks like the header {names}, and the languages are "
+                f"{list(languages)}; name them with --languages, or add a header"
+            )
         else:
             yield fields[::order][0], fields[::order][1]
 
@@ -155,7 +161,7 @@ class Corpus:
         for path in self.paths:
             if not path.is_file():
                 problem = (
-                    "training reads it twice, so it cannot be a pipe or a folder"
+                    "it is read twice, so it cannot be a pipe or a folder"
                     if path.exists()
                     else "No such file"
                 )

@@ -30,7 +30,7 @@ def export(translator: Translator, folder: Directory) -> None:
     with tempfile.TemporaryDirectory(dir=folder.resolve().parent, prefix=".partial-") as scratch:
         (written := Path(scratch, "model")).mkdir()
         spec.save(str(written))
-        (written / TOKENIZER).write_bytes(translator.tokenizer.definition.encode())
+        (written / TOKENIZER).write_bytes(translator.tokenizer.standalone().encode())
         written.replace(folder)
 
 

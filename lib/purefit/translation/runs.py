@@ -42,12 +42,20 @@ def has_started(folder: Path) -> bool:
     return started
 
 
-def claim(folder: Path, config: TrainConfig, tokenizer: Tokenizer, *, compiled: bool) -> None:
+def claim(
+    folder: Path, config: TrainConfig, tokenizer: Tokenizer, *, compiled: bool, init_from: str | None
+) -> None:
     """Record the run's settings and tokenizer or, once it has started, refuse other ones."""
     settings = {name: value for name, value in dataclasses.asdict(config).items() if name not in _FREE}
     if not (started := has_started(folder)):
+        (folder / TOKENIZER).unlink(missing_ok=True)  # first: without the record it looks like the user's
         run_folder.forget(folder, _SECTION)
-    identity = {"config": settings, "compiled": compiled, "tokenizer": _digest(tokenizer.definition)}
+    identity: dict[str, Any] = {
+        "config": settings,
+        "compiled": compiled,
+        "tokenizer": _digest(tokenizer.definition),
+    }
+    identity["init_from"] = init_from or (_recorded(folder).get("init_from") if started else None)
     run_folder.require_same(folder, _SECTION, identity)
     if not started:
         files.write_whole(folder / TOKENIZER, tokenizer.definition.encode())

@@ -1,5 +1,6 @@
 """One byte-level BPE vocabulary for both languages."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -8,14 +9,16 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from purefit.errors import ConfigError, DataError
 from purefit.translation.packing import BOS, EOS, PAD, Sentence
 
 _SPECIAL = {PAD: "<pad>", BOS: "<s>", EOS: "</s>"}
-_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\xad\ufeff]")  # and not white space
+_INVISIBLE_CHARACTERS = "[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\xad\ufeff]"  # and not white space
+_INVISIBLE = re.compile(_INVISIBLE_CHARACTERS)
 _MAX_SAMPLE = 800_000  # pairs to learn from
+_MAX_CHARACTERS = 2000  # of a sentence to learn from: the time grows faster than a word's length
 
 
 def clean(text: str) -> str:
@@ -50,9 +53,16 @@ class Tokenizer:
         """A user's own `tokenizer.json`."""
         content = Path(path).read_bytes()
         try:
-            return cls(content.decode("utf-8-sig"))
+            tokenizer = cls(content.decode("utf-8-sig"))
         except Exception as error:  # the library raises nothing more specific
             raise DataError(f"{path} is not a tokenizer.json in UTF-8: {error}") from None
+        with contextlib.suppress(DataError):
+            word, longer, unseen = tokenizer.encode(["a", "a\u1b05", "\u1b05"])  # a Balinese letter
+            if word != longer or word == unseen != []:  # or all are the unknown token
+                return tokenizer
+        raise DataError(
+            f"{path} loses characters that it has not seen; give it an unk_token or byte fallback"
+        )
 
     @classmethod
     def from_pairs(cls, pairs: Iterable[tuple[str, str]], vocabulary: int) -> "Tokenizer":
@@ -60,7 +70,7 @@ class Tokenizer:
         sample, stride = [], 1
         for number, pair in enumerate(pairs):
             if number % stride == 0:
-                sample.append(pair)
+                sample.append((pair[0][:_MAX_CHARACTERS], pair[1][:_MAX_CHARACTERS]))
             if len(sample) > _MAX_SAMPLE:
                 sample, stride = sample[::2], 2 * stride
         return cls.train(itertools.chain.from_iterable(sample), vocabulary)
@@ -88,6 +98,20 @@ class Tokenizer:
     def __len__(self) -> int:
         return self._size
 
+    def standalone(self) -> str:
+        """A `tokenizer.json` that cleans and splits text as this object does, for use without purefit."""
+        copy = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        steps = [
+            normalizers.Replace(tokenizers.Regex(_INVISIBLE_CHARACTERS), ""),
+            normalizers.Replace(tokenizers.Regex("[\\s\x1c-\x1f]+"), " "),
+            normalizers.Strip(),
+            normalizers.NFC(),
+        ]
+        copy.normalizer = normalizers.Sequence(
+            steps if copy.normalizer is None else [*steps, copy.normalizer]
+        )
+        return copy.to_str()
+
     def names(self) -> list[str]:
         """Each token's own name, in order."""
         known = (
@@ -97,7 +121,11 @@ class Tokenizer:
         return [f"<purefit-{token}>" if name is None else name for token, name in enumerate(known)]
 
     def encode(self, sentences: Iterable[str]) -> list[list[int]]:
-        encodings = self._tokenizer.encode_batch_fast(list(map(clean, sentences)), add_special_tokens=False)
+        texts = list(map(clean, sentences))
+        try:
+            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:  # the library raises nothing more specific
+            raise DataError(f"the tokenizer cannot encode a sentence: {error}") from None
         if self._offset:
             return [[token + self._offset for token in encoding.ids] for encoding in encodings]
         return [encoding.ids for encoding in encodings]

@@ -90,19 +90,20 @@ def train(
     if init_from is not None:
         _require_same_model(config, tokenizer, init_from)
         tokenizer = init_from.tokenizer
-    corpus.checksums()  # a file that cannot be read is named before anything is written
+    stored = cache.CorpusCache(corpus, Path(cache_dir or folder / "cache"))
+    report("reading the corpus")
     valid_texts = list(valid or ())
     with ExitStack() as stack:
 
         def claim() -> tuple[TrainConfig, str]:
             stack.enter_context(run_folder.hold(folder))
-            return _settle(folder, config, corpus, tokenizer, device, compile, report)
+            return _settle(folder, config, stored, tokenizer, init_from, device, compile)
 
         config, definition = pf.distributed.on_main(claim)
         tokenizer = Tokenizer(definition)
         config, progress = runs.with_vocabulary(config, tokenizer), pf.Progress(config.steps, "tokens")
         validation = Validation(valid_texts, config, tokenizer, progress.say) if valid_texts else None
-        batches = _batches(config, corpus, tokenizer, Path(cache_dir or folder / "cache"), report)
+        batches = _batches(config, stored.pairs(tokenizer, config.max_length), report)
         state = first_state(config, device, init_from.params if init_from else None)
         size = f"{pf.tree.count(state.params):,} parameters, {len(tokenizer):,} subwords"
         report(f"{size}, {config.precision} on {device}")
@@ -140,30 +141,25 @@ def _require_same_model(config: TrainConfig, tokenizer: Tokenizer | None, start:
 def _settle(
     folder: Path,
     config: TrainConfig,
-    corpus: Corpus,
+    stored: cache.CorpusCache,
     tokenizer: Tokenizer | None,
+    init_from: Translator | None,
     device: torch.device,
     compile: bool,
-    report: Callable[[str], None],
 ) -> tuple[TrainConfig, str]:
     """Check the folder against this run, or set it up. Gives the config and the tokenizer's definition."""
     started = runs.has_started(folder)
     if config.precision == "auto":
         precision = runs.read_config(folder).precision if started else pf.fastest_precision(device)
         config = dataclasses.replace(config, precision=precision)
-    if tokenizer is None and started:
-        tokenizer = runs.read_tokenizer(folder)
-    elif tokenizer is None:
-        report("learning a tokenizer")
-        tokenizer = Tokenizer.from_pairs(corpus, config.model.vocabulary)
-    runs.claim(folder, config, tokenizer, compiled=compile)
+    if tokenizer is None:
+        tokenizer = runs.read_tokenizer(folder) if started else stored.tokenizer(config.model.vocabulary)
+    first_weights = pf.data.fingerprint(init_from.params) if init_from else None
+    runs.claim(folder, config, tokenizer, compiled=compile, init_from=first_weights)
     return config, tokenizer.definition
 
 
-def _batches(
-    config: TrainConfig, corpus: Corpus, tokenizer: Tokenizer, cache_dir: Path, report: Callable[[str], None]
-) -> pf.data.Batches:
-    pairs = cache.tokenised(corpus, tokenizer, config.max_length, cache_dir)
+def _batches(config: TrainConfig, pairs: cache.TokenPairs, report: Callable[[str], None]) -> pf.data.Batches:
     layout = pairs.layout(config.max_length, config.batch_tokens)
     micro_tokens = config.micro_batch_tokens if config.accumulates else None
     packed = packing.batches(pairs, layout, config.batch_tokens, micro_tokens, seed=config.seed)

@@ -20,6 +20,7 @@ from purefit.translation.tokenizer import Tokenizer, clean
 
 EXTRA_TOKENS = 50  # a translation is at most this much longer than its source, as in the paper
 _BATCH_TOKENS = 8192  # source positions, times the beam
+_LEAST_COST = 16  # of a sentence, in positions: its logits take room however short it is
 _BOUNDARIES = [re.compile(pattern) for pattern in (r"(?<=[.!?]) ", r"(?<=[,;:]) ", r" ", r"(?<=.)(?=.)")]
 _Find = Callable[[list[Sentence], list[tuple[int, int]]], list[list[Hypothesis]]]
 
@@ -125,7 +126,10 @@ class Translator:
         key = random.key(seed, limits.device)
         keys = torch.func.vmap(keys_of)(limits.new_tensor(places)).flatten()
         found = search.sample(decoder, limits, keys, temperature)
-        return [found[start : start + count] for start in range(0, len(found), count)]
+        return [
+            sorted(found[start : start + count], key=lambda one: -one.score)
+            for start in range(0, len(found), count)
+        ]
 
     def _parts(self, text: str) -> list[Sentence]:
         """`text` in parts that fit, cut between sentences if it can be, else clauses, words or letters."""
@@ -160,7 +164,7 @@ def _by_length(sources: Sequence[Sentence], budget: int) -> Iterator[list[int]]:
     """Indices of sentences of like length, in batches of at most `budget` positions or one sentence."""
     batch: list[int] = []
     for index in sorted(range(len(sources)), key=lambda index: len(sources[index])):
-        if batch and (len(batch) + 1) * (len(sources[index]) + 1) > budget:
+        if batch and (len(batch) + 1) * max(len(sources[index]) + 1, _LEAST_COST) > budget:
             yield batch
             batch = []
         batch.append(index)
