@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/.demo
 	$(BIN)/python experiments/digits.py
 
+# Two processes share the cores, so torch's idle threads must sleep and not spin.
 test: .venv/.dev
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

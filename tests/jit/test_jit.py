@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -64,14 +65,19 @@ def test_accumulation_is_two_graphs_of_one_size_for_any_number_of_micro_batches(
 
 
 def test_accumulation_holds_one_micro_batch_at_a_time():
-    counts = []
+    counts, calls = [], itertools.count()
 
     def backend(graph, inputs):
-        return lambda *arguments: (counts.append(live_tensors()), graph.forward(*arguments))[1]
+        def run(*arguments):
+            if next(calls) in (3, 11):
+                counts.append(live_tensors())
+            return graph.forward(*arguments)
+
+        return run
 
     step, state = problem(accumulate=True)
     pf.jit(step, backend=backend)(state, [examples(4)] * 12)
-    assert counts[3] == counts[11]
+    assert counts[0] == counts[1]
 
 
 def test_a_step_that_is_built_anew_in_each_call_is_compiled_once():
