@@ -61,7 +61,7 @@ class Loss(NamedTuple):
     def add(self, penalty: Tensor | float) -> "Loss":
         """Add `penalty` to the mean, however the batch is split."""
         wide = _widen(penalty) if isinstance(penalty, Tensor) else penalty
-        return self._replace(total=self.total + wide * self.weight)
+        return Loss(self.total + wide * self.weight, self.weight, self.buffers, self.metrics)
 
     @property
     def value(self) -> Tensor:

@@ -25,7 +25,8 @@ class TrainState(NamedTuple):
 
     def replace(self, **changes: Any) -> "TrainState":
         """A state with other values in the named fields."""
-        return self._replace(**changes)
+        # Not `_replace`, whose result torch 2.11 cannot return from a graph.
+        return TrainState(**{**dict(zip(TrainState._fields, self, strict=True)), **changes})
 
 
 Logs: TypeAlias = dict[str, Any]

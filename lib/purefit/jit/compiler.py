@@ -96,7 +96,7 @@ def _with_own_outputs(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _describe(error: Exception) -> str:
-    reason = " ".join(line.strip() for line in str(error).strip().splitlines()[:2])
+    reason = " ".join(line.strip() for line in str(error).splitlines()[:2]).strip() or type(error).__name__
     site = _torch.failure_site(error)
     return f"{reason} ({site})" if site else reason
 
