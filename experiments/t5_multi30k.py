@@ -12,7 +12,7 @@ from purefit.translation import Corpus, datasets
 NAME, PROMPT = "google-t5/t5-small", "translate English to German: "
 
 
-def main(train: tuple[Path, Path] | None = None, pairs: int = 512, epochs: int = 3):
+def main(train: tuple[Path, Path] | None = None, pairs: int = 192, epochs: int = 2):
     """Print the validation loss before training and after each epoch.
 
     Args:

@@ -16,7 +16,7 @@ from purefit.tree import Tree
 
 
 class DivergenceWatch:
-    """Reads the steps' `nonfinite` flags in bulk, so that the host seldom waits for the device."""
+    """Reads the steps' `nonfinite` flags in bulk, so that the host seldom waits for a GPU."""
 
     def __init__(self, limit: int, streak: int = 0) -> None:
         self.streak = streak
@@ -26,7 +26,7 @@ class DivergenceWatch:
     def add(self, logs: Any, done: int) -> None:
         if isinstance(logs, dict) and "nonfinite" in logs:
             self._unread.append(logs["nonfinite"])
-            if len(self._unread) + self.streak >= self._limit:
+            if logs["nonfinite"].is_cpu or len(self._unread) + self.streak >= self._limit:
                 self.check(done)
 
     def check(self, done: int) -> None:

@@ -49,7 +49,10 @@ class HistoryFile:
                 os.truncate(self.path, end)
 
     def add(self, row: dict[str, Any]) -> None:
-        self._unwritten.append(row)
+        # Small CPU tensors that outlive their step split the heap's free blocks, by gigabytes in all.
+        self._unwritten.append(
+            {name: x.item() if getattr(x, "is_cpu", False) else x for name, x in row.items()}
+        )
         if len(self._unwritten) >= _ROWS_AT_ONCE:
             self.flush()
 

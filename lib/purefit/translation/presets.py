@@ -50,6 +50,7 @@ PRESETS = {
         warmup_steps=800,
         weight_decay=0.1,
         average_decay=0.999,
+        length_penalty=1.3,
     ),
     "wmt14-base": _BASE,
     "wmt14-big": replace(
