@@ -22,6 +22,17 @@ class BackgroundSaver:
         self._running: Future[Any] | None = None
         self._copy: dict[str, Tensor] = {}  # reused, since fresh memory costs several times the copying
 
+    def reserve(self, state: Tree) -> None:
+        """Have the thread get the memory for the copy now, so that the first save does not wait for it."""
+        forms = {path: (x.shape, x.dtype) for path, x in tree.flatten(state).items() if isinstance(x, Tensor)}
+
+        def touch() -> None:
+            for path, (shape, dtype) in forms.items():
+                self._copy[path] = torch.zeros(shape, dtype=dtype, device="cpu")
+
+        self.wait()
+        self._running = self._thread.submit(touch)
+
     def start(self, state: Tree, write: Callable[[Tree], Any]) -> None:
         """Call `write` with the values that `state` has now."""
         self.wait()

@@ -49,11 +49,12 @@ class Journal:
         run_folder.note_environment(self.folder, device, ranks)
         return checkpoint.read(self.folder) if started else None
 
-    def go_on_from(self, done: int) -> None:
-        """Start writing after step `done`."""
+    def go_on_from(self, done: int, state: Tree) -> None:
+        """Get ready to write, after step `done`."""
 
         def open_history() -> None:
             self._history = history.HistoryFile(self.folder, done)
+            self._saver.reserve(state)
 
         distributed.on_main(open_history)
 

@@ -206,7 +206,7 @@ class _Loop:
                 )
             state, done = resuming.restored(newest, state), newest.step
             extras = newest.extras if isinstance(newest.extras, dict) else {"logs": None}  # saved by hand
-        self.journal.go_on_from(done)
+        self.journal.go_on_from(done, state)
         return state, done, extras
 
     def _items(self, done: int, position: Position | None, device: Any) -> Iterator[Item]:
