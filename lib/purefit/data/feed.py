@@ -61,9 +61,5 @@ def feed(
 
 def _windows(shares: Iterator[Share], size: int, device: torch.device) -> Iterator[list[Share]]:
     while window := list(itertools.islice(shares, size)):
-        yield [share._replace(batch=on_device(share.batch, device)) for share in window]
-
-
-def on_device(batch: Any, device: torch.device) -> Any:
-    """On the CPU too, so that a step gets tensors for arrays wherever it runs."""
-    return nested.to_device(batch, device)
+        # On the CPU too, so that a step gets tensors for arrays wherever it runs.
+        yield [share._replace(batch=nested.to_device(share.batch, device)) for share in window]

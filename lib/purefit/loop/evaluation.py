@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from purefit import distributed, gradients, nested, random, tree
 from purefit.data import kinds
-from purefit.data.feed import on_device
 from purefit.data.source import Position, Share, Source
 from purefit.errors import DataError, require_positive
 from purefit.hooks.events import (
@@ -54,7 +53,7 @@ class Pass(NamedTuple):
         notify(self.hooks, EpochStart(self.phase, epoch))
         key, number = random.key(0, device), 0
         for number, share in enumerate(itertools.islice(self.source.read(Position(), False), self.steps), 1):
-            batch, counts = distributed.without_fillers(on_device(share.batch, device))
+            batch, counts = distributed.without_fillers(nested.to_device(share.batch, device))
             notify(self.hooks, BatchStart(self.phase, epoch, number, batch))
             with torch.no_grad(), deterministic_kernels() if self.deterministic else nullcontext():
                 result = fn(batch, random.fold_in(key, number))
