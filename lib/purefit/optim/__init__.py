@@ -3,6 +3,7 @@
 from purefit.optim.adaptive import (
     scale_by_adadelta,
     scale_by_adagrad,
+    scale_by_adam,
     scale_by_adamax,
     scale_by_amsgrad,
     scale_by_nadam,
@@ -54,7 +55,6 @@ from purefit.optim.transforms import (
     clip_by_value,
     moving_average,
     negate,
-    scale_by_adam,
     scale_by_learning_rate,
     set_to_zero,
 )

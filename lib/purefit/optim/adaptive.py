@@ -1,11 +1,11 @@
-"""Links that give each element a step size of its own, other than Adam's."""
+"""Links that give each element a step size of its own."""
 
 import torch
 from torch import Tensor
 
 from purefit import tree
-from purefit.optim.base import Optimizer, Setting, State, from_rule, require_range
-from purefit.optim.transforms import blend, zeros
+from purefit.optim.base import Elementwise, Optimizer, Setting, State, from_elementwise_rule, require_range
+from purefit.optim.transforms import blend, root_of, zeros
 from purefit.tree import Tree
 
 
@@ -30,9 +30,11 @@ def scale_by_rms(alpha: Setting = 0.99, eps: Setting = 1e-8, *, centered: bool =
             changed["mean"] = blend(state["mean"], grads, alpha)
             # Under a steady gradient, rounding takes the difference below zero.
             spread = tree.map(lambda v, m: (v - m.square()).clamp(min=0), spread, changed["mean"])
-        return tree.map(lambda grad, v: grad / (v.sqrt() + eps), grads, spread), changed
+        return tree.map(lambda grad, v: grad / (root_of(v) + eps), grads, spread), changed
 
-    return from_rule(rule, _moments if centered else lambda p: {"square": zeros(p)}, alpha=alpha, eps=eps)
+    return from_elementwise_rule(
+        rule, _moments if centered else lambda p: {"square": zeros(p)}, alpha=alpha, eps=eps
+    )
 
 
 def scale_by_adagrad(
@@ -44,12 +46,12 @@ def scale_by_adagrad(
     def rule(grads: Tree, state: State, params: Tree, lr_decay: Tensor, eps: Tensor) -> tuple[Tree, State]:
         total = tree.map(torch.add, state["total"], _squares(grads))
         factor = 1 / (1 + (state["count"] - 1) * lr_decay)
-        return tree.map(lambda grad, s: grad / (s.sqrt() + eps) * factor, grads, total), {"total": total}
+        return tree.map(lambda grad, s: grad / (root_of(s) + eps) * factor, grads, total), {"total": total}
 
     def slots(params: Tree) -> State:
         return {"total": tree.map(lambda zero: zero + initial_accumulator_value, zeros(params))}
 
-    return from_rule(rule, slots, lr_decay=lr_decay, eps=eps)
+    return from_elementwise_rule(rule, slots, lr_decay=lr_decay, eps=eps)
 
 
 def scale_by_adadelta(rho: Setting = 0.9, eps: Setting = 1e-6) -> Optimizer:
@@ -65,11 +67,20 @@ def scale_by_adadelta(rho: Setting = 0.9, eps: Setting = 1e-6) -> Optimizer:
     def slots(params: Tree) -> State:
         return {"square": zeros(params), "update_square": zeros(params)}
 
-    return from_rule(rule, slots, rho=rho, eps=eps)
+    return from_elementwise_rule(rule, slots, rho=rho, eps=eps)
+
+
+def scale_by_adam(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting = 1e-8) -> Optimizer:
+    """`m / (√v + eps)`, where `m` and `v` are bias-corrected moving averages of `g` and `g²`."""
+    return _adam(beta1, beta2, eps, keeps_peak=False)
 
 
 def scale_by_amsgrad(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting = 1e-8) -> Optimizer:
     """`scale_by_adam` with the largest `v` so far in place of `v`, taken before the bias correction."""
+    return _adam(beta1, beta2, eps, keeps_peak=True)
+
+
+def _adam(beta1: Setting, beta2: Setting, eps: Setting, *, keeps_peak: bool) -> Optimizer:
     require_range(0, 1, beta1=beta1, beta2=beta2)
     require_range(0, eps=eps)
 
@@ -77,16 +88,18 @@ def scale_by_amsgrad(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting 
         grads: Tree, state: State, params: Tree, beta1: Tensor, beta2: Tensor, eps: Tensor
     ) -> tuple[Tree, State]:
         mean, square = blend(state["mean"], grads, beta1), blend(state["square"], _squares(grads), beta2)
-        peak = tree.map(torch.maximum, state["peak"], square)
+        changed = {"mean": mean, "square": square}
+        if keeps_peak:
+            square = changed["peak"] = tree.map(torch.maximum, state["peak"], square)
+        # Both corrections go into two scalars, which leaves one root and one division for each element.
         root = (1 - beta2 ** state["count"]).sqrt()
         factor, floor = root / (1 - beta1 ** state["count"]), eps * root
-        updates = tree.map(lambda m, v: m * factor / (v.sqrt() + floor), mean, peak)
-        return updates, {"mean": mean, "square": square, "peak": peak}
+        return tree.map(lambda m, v: m * factor / (root_of(v) + floor), mean, square), changed
 
     def slots(params: Tree) -> State:
-        return {**_moments(params), "peak": zeros(params)}
+        return {**_moments(params), **({"peak": zeros(params)} if keeps_peak else {})}
 
-    return from_rule(rule, slots, beta1=beta1, beta2=beta2, eps=eps)
+    return from_elementwise_rule(rule, slots, beta1=beta1, beta2=beta2, eps=eps)
 
 
 def scale_by_adamax(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting = 1e-8) -> Optimizer:
@@ -107,7 +120,7 @@ def scale_by_adamax(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting =
     def slots(params: Tree) -> State:
         return {"mean": zeros(params), "peak": zeros(params)}
 
-    return from_rule(rule, slots, beta1=beta1, beta2=beta2, eps=eps)
+    return from_elementwise_rule(rule, slots, beta1=beta1, beta2=beta2, eps=eps)
 
 
 def scale_by_nadam(
@@ -137,17 +150,19 @@ def scale_by_nadam(
         of_grad, of_mean = root * (1 - now) / (1 - product), root * ahead / (1 - product * ahead)
         floor = eps * root
         updates = tree.map(
-            lambda m, v, g: (of_mean * m + of_grad * g) / (v.sqrt() + floor), mean, square, grads
+            lambda m, v, g: (of_mean * m + of_grad * g) / (root_of(v) + floor), mean, square, grads
         )
         return updates, {"mean": mean, "square": square, "product": product}
 
-    link = from_rule(rule, _moments, beta1=beta1, beta2=beta2, eps=eps, momentum_decay=momentum_decay)
+    link = from_elementwise_rule(
+        rule, _moments, beta1=beta1, beta2=beta2, eps=eps, momentum_decay=momentum_decay
+    )
 
     def init(params: Tree) -> State:
         state = link.init(params)
         return {**state, "product": torch.ones_like(state["hyper"]["beta1"])}
 
-    return Optimizer(init, link.update)
+    return Elementwise(init, link.update)
 
 
 def scale_by_radam(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting = 1e-8) -> Optimizer:
@@ -170,7 +185,7 @@ def scale_by_radam(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting = 
         trusted = length > 5
         ratio = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
         factor = torch.where(trusted, ratio * (1 - power), 1).sqrt().to(beta1.dtype) / (1 - beta1**count)
-        updates = tree.map(lambda m, v: m * factor / torch.where(trusted, v.sqrt() + eps, 1), mean, square)
+        updates = tree.map(lambda m, v: m * factor / torch.where(trusted, root_of(v) + eps, 1), mean, square)
         return updates, {"mean": mean, "square": square}
 
-    return from_rule(rule, _moments, beta1=beta1, beta2=beta2, eps=eps)
+    return from_elementwise_rule(rule, _moments, beta1=beta1, beta2=beta2, eps=eps)

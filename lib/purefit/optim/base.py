@@ -26,6 +26,13 @@ class Optimizer(NamedTuple):
     update: Callable[..., tuple[Tree, Tree]]
 
 
+class Elementwise(Optimizer):
+    """An optimizer that would do the same if all leaves were joined into one vector, as `jit` then has them.
+
+    It may use the norm of the whole tree, but no leaf's path, shape or norm.
+    """
+
+
 def apply_updates(params: Tree, updates: Tree) -> Tree:
     """`params + updates`, in the dtypes of `params`."""
     return tree.map(lambda param, update: (param + update).to(param.dtype), params, updates)
@@ -47,7 +54,8 @@ def chain(*optimizers: Optimizer) -> Optimizer:
             states.append(part)
         return grads, tuple(states)
 
-    return Optimizer(init, update)
+    joinable = all(isinstance(optimizer, Elementwise) for optimizer in optimizers)
+    return (Elementwise if joinable else Optimizer)(init, update)
 
 
 def from_rule(
@@ -92,6 +100,12 @@ def from_rule(
         return updates, {**state, **changed}
 
     return Optimizer(init, update)
+
+
+def from_elementwise_rule(
+    rule: Callable[..., tuple[Tree, State]], slots: Callable[[Tree], State] | None = None, **settings: Setting
+) -> Optimizer:
+    return Elementwise(*from_rule(rule, slots, **settings))
 
 
 def sampled_steps(device: torch.device | None = None) -> Tensor:

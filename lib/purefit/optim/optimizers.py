@@ -5,7 +5,7 @@ A weight decay or momentum of zero leaves its link out, and so has no hyper-para
 
 from purefit.optim import adaptive, directions
 from purefit.optim.base import Optimizer, Setting, chain
-from purefit.optim.transforms import add_momentum, add_weight_decay, scale_by_adam, scale_by_learning_rate
+from purefit.optim.transforms import add_momentum, add_weight_decay, scale_by_learning_rate
 
 
 def _is_zero(setting: Setting) -> bool:
@@ -53,7 +53,7 @@ def adam(
     decoupled_weight_decay: bool = False,
 ) -> Optimizer:
     """Adam (Kingma and Ba, 2015), or AMSGrad (Reddi et al., 2018). By default its decay is an L2 penalty."""
-    scale = adaptive.scale_by_amsgrad if amsgrad else scale_by_adam
+    scale = adaptive.scale_by_amsgrad if amsgrad else adaptive.scale_by_adam
     return _descend(scale(*_pair(betas), eps), learning_rate, weight_decay, decoupled_weight_decay)
 
 

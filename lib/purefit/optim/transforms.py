@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from purefit import tree
-from purefit.optim.base import Optimizer, Setting, State, apply_updates, from_rule, require_range
+from purefit.optim.base import (
+    Elementwise,
+    Optimizer,
+    Setting,
+    State,
+    apply_updates,
+    from_elementwise_rule,
+    require_range,
+)
 from purefit.tree import Tree
 
 
@@ -22,6 +30,11 @@ def blend(old: Tree, new: Tree, decay: Tensor) -> Tree:
     return tree.map(lambda before, now: decay * before + share * now, old, new)
 
 
+def root_of(square: Tensor) -> Tensor:
+    """`√square`, with a derivative of zero at zero. An infinite one would make gradients of training NaN."""
+    return square.clamp(min=torch.finfo(square.dtype).tiny).sqrt()
+
+
 def scale_by_learning_rate(learning_rate: Setting) -> Optimizer:
     """`-learning_rate · g`: the link that turns a direction into a descent."""
     require_range(0, learning_rate=learning_rate)
@@ -30,7 +43,7 @@ def scale_by_learning_rate(learning_rate: Setting) -> Optimizer:
         factor = -learning_rate
         return tree.map(lambda grad: grad * factor, grads), {}
 
-    return from_rule(rule, learning_rate=learning_rate)
+    return from_elementwise_rule(rule, learning_rate=learning_rate)
 
 
 def add_weight_decay(weight_decay: Setting) -> Optimizer:
@@ -40,7 +53,7 @@ def add_weight_decay(weight_decay: Setting) -> Optimizer:
     def rule(grads: Tree, state: State, params: Tree, weight_decay: Tensor) -> tuple[Tree, State]:
         return tree.map(lambda grad, param: grad + weight_decay * param, grads, params), {}
 
-    return from_rule(rule, weight_decay=weight_decay)
+    return from_elementwise_rule(rule, weight_decay=weight_decay)
 
 
 def clip_by_global_norm(max_norm: Setting) -> Optimizer:
@@ -51,7 +64,7 @@ def clip_by_global_norm(max_norm: Setting) -> Optimizer:
         factor = (max_norm / (tree.norm(grads) + 1e-6)).clamp(max=1)
         return tree.map(lambda grad: grad * factor, grads), {}
 
-    return from_rule(rule, max_norm=max_norm)
+    return from_elementwise_rule(rule, max_norm=max_norm)
 
 
 def clip_by_value(max_value: Setting) -> Optimizer:
@@ -62,14 +75,14 @@ def clip_by_value(max_value: Setting) -> Optimizer:
         low = -max_value
         return tree.map(lambda grad: torch.minimum(torch.maximum(grad, low), max_value), grads), {}
 
-    return from_rule(rule, max_value=max_value)
+    return from_elementwise_rule(rule, max_value=max_value)
 
 
 def _stateless(fn: Callable[[Tensor], Tensor]) -> Optimizer:
     def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
         return tree.map(fn, grads), state
 
-    return Optimizer(lambda params: (), update)
+    return Elementwise(lambda params: (), update)
 
 
 def negate() -> Optimizer:
@@ -94,29 +107,9 @@ def add_momentum(momentum: Setting, *, dampening: Setting = 0.0, nesterov: bool 
         updates = tree.map(lambda v, grad: grad + momentum * v, velocity, grads) if nesterov else velocity
         return updates, {"velocity": velocity}
 
-    return from_rule(rule, lambda params: {"velocity": zeros(params)}, momentum=momentum, dampening=dampening)
-
-
-def scale_by_adam(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting = 1e-8) -> Optimizer:
-    """`m / (√v + eps)`, where `m` and `v` are bias-corrected moving averages of `g` and `g²`."""
-    require_range(0, 1, beta1=beta1, beta2=beta2)
-    require_range(0, eps=eps)
-
-    def rule(
-        grads: Tree, state: State, params: Tree, beta1: Tensor, beta2: Tensor, eps: Tensor
-    ) -> tuple[Tree, State]:
-        mean = blend(state["mean"], grads, beta1)
-        square = blend(state["square"], tree.map(torch.square, grads), beta2)
-        # Both corrections go into two scalars, which leaves one root and one division for each element.
-        root = (1 - beta2 ** state["count"]).sqrt()
-        factor, floor = root / (1 - beta1 ** state["count"]), eps * root
-        updates = tree.map(lambda m, v: m * factor / (v.sqrt() + floor), mean, square)
-        return updates, {"mean": mean, "square": square}
-
-    def slots(params: Tree) -> State:
-        return {"mean": zeros(params), "square": zeros(params)}
-
-    return from_rule(rule, slots, beta1=beta1, beta2=beta2, eps=eps)
+    return from_elementwise_rule(
+        rule, lambda params: {"velocity": zeros(params)}, momentum=momentum, dampening=dampening
+    )
 
 
 def moving_average(decay: Setting = 0.999) -> Optimizer:
@@ -133,4 +126,4 @@ def moving_average(decay: Setting = 0.999) -> Optimizer:
     def slots(params: Tree) -> State:
         return {"average": tree.map(torch.add, zeros(params), params)}
 
-    return from_rule(rule, slots, average_decay=decay)
+    return from_elementwise_rule(rule, slots, average_decay=decay)
