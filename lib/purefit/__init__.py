@@ -1,56 +1,10 @@
-"""Training as a fold of one pure function over batches."""
+"""Training as a fold of one pure function over batches. `purefit.api` lists the public names."""
 
-from purefit import checkpoint, data, distributed, hooks, losses, metrics, nn, optim, random, tree
-from purefit.checkpoint.weights import load_state_dict, load_weights, save_weights, state_dict
-from purefit.distributed import all_reduce
-from purefit.errors import EagerWarning, PurefitError
-from purefit.gradients import accumulate, gradient
-from purefit.jit import jit
-from purefit.loop import Progress, Run, evaluate, fit, predict, predictions, read_history, train
-from purefit.losses import Loss
-from purefit.module import Model, freeze, from_module, normalize_input
-from purefit.precision import fastest_precision, with_precision
-from purefit.step import TrainState, init_state, make_train_step
-from purefit.supervised import supervised
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "EagerWarning",
-    "Loss",
-    "Model",
-    "Progress",
-    "PurefitError",
-    "Run",
-    "TrainState",
-    "accumulate",
-    "all_reduce",
-    "checkpoint",
-    "data",
-    "distributed",
-    "evaluate",
-    "fastest_precision",
-    "fit",
-    "freeze",
-    "from_module",
-    "gradient",
-    "hooks",
-    "init_state",
-    "jit",
-    "load_state_dict",
-    "load_weights",
-    "losses",
-    "make_train_step",
-    "metrics",
-    "nn",
-    "normalize_input",
-    "optim",
-    "predict",
-    "predictions",
-    "random",
-    "read_history",
-    "save_weights",
-    "state_dict",
-    "supervised",
-    "train",
-    "tree",
-    "with_precision",
-]
+from purefit import lazy
+
+if TYPE_CHECKING:
+    from purefit.api import *  # noqa: F403
+
+lazy.defer(__name__, namesakes=("jit", "supervised"))

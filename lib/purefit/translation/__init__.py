@@ -1,24 +1,10 @@
 """Machine translation with the Transformer of "Attention Is All You Need"."""
 
-from purefit.translation.config import ModelConfig, TrainConfig
-from purefit.translation.corpus import Corpus
-from purefit.translation.export import export
-from purefit.translation.presets import PRESETS
-from purefit.translation.runs import load
-from purefit.translation.scores import score
-from purefit.translation.tokenizer import Tokenizer
-from purefit.translation.training import train
-from purefit.translation.translator import Translator
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "PRESETS",
-    "Corpus",
-    "ModelConfig",
-    "Tokenizer",
-    "TrainConfig",
-    "Translator",
-    "export",
-    "load",
-    "score",
-    "train",
-]
+from purefit import lazy
+
+if TYPE_CHECKING:
+    from purefit.translation.api import *  # noqa: F403
+
+lazy.defer(__name__, namesakes=("export",))

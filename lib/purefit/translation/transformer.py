@@ -130,6 +130,11 @@ def make_loss(config: ModelConfig, label_smoothing: float = 0.0, *, train: bool 
     return loss_fn
 
 
+def encode(params: Params, config: ModelConfig, source: Rows) -> list[KeysValues]:
+    """The source as each decoder layer reads it, with dropout off."""
+    return _encode(params, source, _Residual(config, []))
+
+
 def start_decoding(params: Params, config: ModelConfig, source: Rows) -> Cache:
     """Encode `source`, which has one sentence in each row."""
     memory = _encode(params, source, _Residual(config, []))
