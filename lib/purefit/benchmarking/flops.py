@@ -1,0 +1,49 @@
+"""Counting the floating-point operations of a call, compiled or not."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from purefit.benchmarking.calls import Call, wait
+
+
+def count_flops(call: Call) -> int:
+    """The operations in one call's matrix products, convolutions and attention. A multiply-add is two."""
+    aten = torch.ops.aten
+    missing = {  # from torch's own table; each takes the shapes of the arguments
+        aten.dot: lambda x, *_, **__: 2 * x.numel(),
+        aten.mv: lambda matrix, *_, **__: 2 * matrix.numel(),
+        aten.addmv: lambda bias, matrix, *_, **__: 2 * matrix.numel(),
+        aten.addmm_: lambda bias, left, right, *_, **__: 2 * left.numel() * right[1],
+    }
+    counter: Any = FlopCounterMode(display=False, custom_mapping=missing)
+    counter.mod_tracker = _NoModules()
+    # Dynamo would see the counter, and either compile anew or give up on the function for good.
+    with torch.compiler.set_stance("force_eager"), _countable_attention(), counter:
+        wait(call())
+    return counter.get_total_flops()
+
+
+class _NoModules(AbstractContextManager[Any]):
+    """Stands in for the counter's tracker of modules, whose hooks fail under `torch.autograd.grad`."""
+
+    parents = frozenset({"Global"})
+
+    def __exit__(self, *_: object) -> None:
+        return None
+
+
+@contextmanager
+def _countable_attention() -> Iterator[None]:
+    """The counter takes the CPU's fused attention, and `nn.MultiheadAttention`'s fast path, for free."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with nullcontext() if torch.cuda.is_initialized() else sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
