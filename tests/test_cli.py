@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import time
-import types
 
 import ctranslate2
 import pytest
@@ -18,7 +17,8 @@ import torch
 
 import purefit as pf
 from purefit import cli, translation
-from purefit.translation import packing, scores, transformer
+from purefit.cli.options import COMMANDS
+from purefit.translation import datasets, packing, scores, transformer
 from tests.helpers import assert_close, assert_identical
 
 WORDS = {"dog": "Hund", "cat": "Katze", "runs": "läuft", "red": "rot", "big": "groß", "here": "hier"}
@@ -145,15 +145,83 @@ def test_a_mistake_is_one_line_and_costs_nothing(run_dir, texts, capsys, flags, 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--heads 5", "must divide width"), ("--beam 0", "beam must lie"), ("--preset big", "multi30k-quick")],
+    [
+        ("--heads 5", "error: heads (5) must divide width"),
+        ("--beam 0", "beam must lie"),
+        ("--preset big", "multi30k-quick"),
+        ("--stepz 3", "--stepz, 3. Perhaps you meant: --steps INT; see `purefit train --help`"),
+        ("--steps many", "--steps: invalid literal"),
+        ("--norm mid", "Expected one of ('post', 'pre')"),
+        ("--languages en", "'--languages'. Expected 2 values"),
+        ("--save-every 0", "save_every must be above zero"),
+        ("--init-from {texts}", "not a folder that `purefit train` made"),
+    ],
 )
-def test_bad_settings_are_refused_before_any_work(texts, tmp_path, capsys, flags, message):
-    try:
-        status = cli.main(train_arguments(texts, tmp_path / "run", flags))
-    except SystemExit as refusal:
-        status = refusal.code
-    assert status and message in capsys.readouterr().err
+def test_bad_settings_are_refused_in_one_line_before_any_work(texts, tmp_path, capsys, flags, message):
+    assert cli.main(train_arguments(texts, tmp_path / "run", flags))
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("purefit: error: ") and message in line
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "message"),
+    [
+        ("", 2, "required: command"),
+        ("trian", 2, "choose from"),
+        ("train", 2, "--run-dir PATH; see"),
+        ("translate", 2, "DIR; see"),
+        ("translate {run} extra", 2, "Unrecognized options: extra"),
+        ("translate {run} --checkpoint newest", 2, "['newest']; see"),
+        ("translate {run} --checkpoint 7", 1, "7"),
+        ("translate {run} --average 0", 1, "cannot average 0"),
+        ("translate {run} --n-best 9", 1, "n_best must lie"),
+        ("translate {run} --length-penalty nan", 1, "length_penalty must lie"),
+        ("translate {run} --sample 1 --temperature 0", 1, "temperature must be above 0"),
+        ("translate {run} --sample 99999999999999999999", 1, "64 bits"),
+        ("translate {texts}/test.en", 1, "not a folder"),
+        ("evaluate {run}", 1, "two text files"),
+        ("evaluate {run} {texts}/test.en {texts}", 1, "Is a directory"),
+        ("export {run} {texts}/test.en", 1, "already exists"),
+        ("inspect {texts}/test.en", 1, "test.en"),
+    ],
+)
+def test_a_mistake_in_any_command_is_one_line(run_dir, texts, monkeypatch, capsys, command, status, message):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"cat.\n")))
+    assert cli.main(command.format(run=run_dir, texts=texts).split()) == status
+    shown = capsys.readouterr()
+    [line] = shown.err.splitlines()
+    assert line.startswith("purefit: error: ") and message in line and not shown.out
+
+
+@pytest.mark.parametrize(
+    "edit", [('"width"', '"wide"'), ('"config"', '"other"'), ('"beam": 5', '"beam": "5"')]
+)
+def test_an_edited_record_is_one_line(run_dir, tmp_path, capsys, edit):
+    shutil.copy(run_dir / "tokenizer.json", tmp_path)
+    (tmp_path / "run.json").write_text((run_dir / "run.json").read_text().replace(*edit))
+    assert cli.main(["translate", str(tmp_path)]) == 1
+    assert "run.json is damaged" in capsys.readouterr().err
+
+
+def test_lack_of_memory_is_one_line(run_dir, monkeypatch, capsys):
+    monkeypatch.setattr(translation, "load", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    assert cli.main(["translate", str(run_dir)]) == 1
+    assert "out of memory" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "command", ["--help", *(f"{name} --help" for name in COMMANDS), "train --run-dir x --beam 0"]
+)
+def test_help_and_refused_flags_import_nothing_heavy(command):
+    script = (
+        "import atexit, sys; from purefit.cli import main;"
+        "atexit.register(lambda: print({'torch', 'numpy', 'sacrebleu', 'tokenizers'} & set(sys.modules)));"
+        "sys.exit(main())"
+    )
+    done = subprocess.run([sys.executable, "-c", script, *command.split()], capture_output=True, text=True)
+    assert done.stdout.splitlines()[-1] == "set()"
+    assert (done.returncode == 0) == ("usage: purefit" in done.stdout) == ("--help" in command)
 
 
 def test_folders_that_are_not_the_runs_own_are_refused(run_dir, texts, tmp_path, capsys):
@@ -170,7 +238,7 @@ def test_folders_that_are_not_the_runs_own_are_refused(run_dir, texts, tmp_path,
 def test_without_files_it_fetches_the_presets_corpus(texts, tmp_path, monkeypatch, capsys):
     corpus = translation.Corpus([texts / "test.en", texts / "test.de"])
     fetched = {("wmt14", ("en", "de")): dict.fromkeys(["train", "valid", "test"], corpus)}
-    monkeypatch.setattr(cli, "datasets", types.SimpleNamespace(fetch=lambda *asked: fetched[asked]))
+    monkeypatch.setattr(datasets, "fetch", lambda *asked: fetched[asked])
     flags = f"--preset wmt14-base --run-dir {tmp_path} {TINY} --micro-batch-tokens 64 --steps 1 --no-compile"
     assert cli.main(["train", *flags.split()]) == 0
     shown = capsys.readouterr()

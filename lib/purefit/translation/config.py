@@ -1,11 +1,23 @@
-"""What a translation run can be told. Every field is a flag of `purefit train`."""
+"""What a translation run can be told. Every field is a flag of `purefit train`.
+
+The command's help is made from this module, so it imports nothing heavy.
+"""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from purefit.errors import ConfigError
-from purefit.translation.scores import Tokenize
-from purefit.translation.search import check_settings
+
+MAX_BEAM = 1024
+
+Tokenize: TypeAlias = Literal["13a", "none", "intl", "zh", "char"]
+
+
+def check_search(beam: int, length_penalty: float) -> None:
+    if not 1 <= beam <= MAX_BEAM:
+        raise ConfigError(f"beam must lie between 1 and {MAX_BEAM}, and {beam} does not")
+    if not 0 <= length_penalty <= 10:
+        raise ConfigError(f"length_penalty must lie between 0 and 10, and {length_penalty} does not")
 
 
 def _require(config: Any, names: str, low: float, high: float = float("inf")) -> None:
@@ -97,7 +109,7 @@ class TrainConfig:
         _require(self, "learning_rate weight_decay", 0)
         _require(self, "label_smoothing average_decay", 0, 1)
         _require(self, "seed", 0, 2**63)
-        check_settings(self.beam, self.length_penalty)
+        check_search(self.beam, self.length_penalty)
 
     @property
     def accumulates(self) -> bool:

@@ -63,13 +63,19 @@ def claim(
 
 def read_config(run_dir: Directory) -> TrainConfig:
     """The run's settings, with stand-ins for those that it does not record."""
-    settings = _recorded(run_dir)["config"]
-    nested = {"model": ModelConfig(**settings["model"]), "languages": tuple(settings["languages"])}
-    return TrainConfig(**{**settings, **nested}, steps=1)
+    recorded = _recorded(run_dir)
+    try:
+        settings = recorded["config"]
+        nested = {"model": ModelConfig(**settings["model"]), "languages": tuple(settings["languages"])}
+        return TrainConfig(**{**settings, **nested}, steps=1)
+    except (KeyError, TypeError) as error:
+        raise RunFolderError(
+            f"{Path(run_dir) / run_folder.RECORD} is damaged, or is from a newer purefit: {error!r}"
+        ) from None
 
 
 def read_tokenizer(run_dir: Directory) -> Tokenizer:
-    expected, path = _recorded(run_dir)["tokenizer"], Path(run_dir) / TOKENIZER
+    expected, path = _recorded(run_dir).get("tokenizer"), Path(run_dir) / TOKENIZER
     definition = path.read_bytes().decode(errors="replace")
     if _digest(definition) != expected:
         raise RunFolderError(f"{path} is not the tokenizer that this run was trained with")

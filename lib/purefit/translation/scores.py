@@ -1,13 +1,12 @@
 """Corpus BLEU and chrF, as the `sacrebleu` command computes them."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from sacrebleu.metrics import BLEU, CHRF
 
 from purefit.errors import DataError
-
-Tokenize: TypeAlias = Literal["13a", "none", "intl", "zh", "char"]
+from purefit.translation.config import Tokenize
 
 
 class Score(NamedTuple):

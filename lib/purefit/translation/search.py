@@ -9,9 +9,8 @@ from torch import Tensor
 
 from purefit import random
 from purefit.errors import ConfigError
+from purefit.translation.config import check_search
 from purefit.translation.packing import BOS, EOS
-
-MAX_BEAM = 1024
 
 
 class Decoder(NamedTuple):
@@ -36,13 +35,6 @@ class Hypothesis(NamedTuple):
 def length_divisor(length: Any, length_penalty: float) -> Any:
     """`((5 + length) / 6) ** length_penalty` (Wu et al., 2016). The length counts EOS."""
     return ((5 + length) / 6) ** length_penalty
-
-
-def check_settings(beam: int, length_penalty: float) -> None:
-    if not 1 <= beam <= MAX_BEAM:
-        raise ConfigError(f"beam must lie between 1 and {MAX_BEAM}, and {beam} does not")
-    if not 0 <= length_penalty <= 10:
-        raise ConfigError(f"length_penalty must lie between 0 and 10, and {length_penalty} does not")
 
 
 def greedy_search(decoder: Decoder, limits: Tensor) -> list[Hypothesis]:
@@ -92,7 +84,7 @@ def beam_search(
     A hypothesis finishes when its EOS is among the `beam` likeliest continuations, or is cut off after
     `limits[i]` tokens. A sentence is settled once no prefix could overtake those at any allowed length.
     """
-    check_settings(beam, length_penalty)
+    check_search(beam, length_penalty)
     results: list[list[Hypothesis]] = [[] for _ in limits]
     cache, active = decoder.cache, torch.arange(len(limits), device=limits.device)
     prefixes = limits.new_full((len(limits), 1, 1), BOS)  # [sentences, beams, length]

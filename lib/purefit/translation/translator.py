@@ -13,7 +13,7 @@ from purefit import random, tree
 from purefit.errors import ConfigError, require_positive
 from purefit.nn import Params
 from purefit.translation import packing, search, transformer
-from purefit.translation.config import TrainConfig
+from purefit.translation.config import MAX_BEAM, TrainConfig, check_search
 from purefit.translation.packing import BOS, EOS, PAD, Sentence
 from purefit.translation.search import Hypothesis
 from purefit.translation.tokenizer import Tokenizer, clean
@@ -74,9 +74,9 @@ class Translator:
             )
         beam = 1 if seed is not None else self.config.beam if beam is None else beam
         length_penalty = self.config.length_penalty if length_penalty is None else length_penalty
-        search.check_settings(beam, length_penalty)
+        check_search(beam, length_penalty)
         require_positive(read_ahead=read_ahead)
-        if not 1 <= n_best <= (limit := beam if seed is None else search.MAX_BEAM):
+        if not 1 <= n_best <= (limit := beam if seed is None else MAX_BEAM):
             raise ConfigError(f"n_best must lie between 1 and {limit}, and {n_best} does not; widen the beam")
 
         def find(sources: list[Sentence], places: list[tuple[int, int]]) -> list[list[Hypothesis]]:

@@ -1,0 +1,146 @@
+"""What each command does. Only this part of the command line imports torch."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from rich.console import Console
+
+import purefit as pf
+from purefit import translation
+from purefit.cli import options
+from purefit.cli.messages import tell
+from purefit.errors import ConfigError, DataError, require_positive
+from purefit.loop import history, run_folder
+from purefit.text import printable
+from purefit.translation import Corpus, Tokenizer, datasets
+from purefit.translation.config import Tokenize
+from purefit.translation.corpus import decode_lines, is_table, parallel_lines
+
+
+def run(name: str, flags: Any) -> None:
+    commands: dict[str, Any] = {
+        "train": _train,
+        "translate": _translate,
+        "evaluate": _evaluate,
+        "inspect": _inspect,
+        "export": _export,
+    }
+    try:
+        commands[name](flags)
+    except torch.OutOfMemoryError:
+        raise ConfigError("out of GPU memory; lower --micro-batch-tokens, or --beam") from None
+    except (MemoryError, RuntimeError) as error:  # torch has no class of error for the CPU's memory
+        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        raise ConfigError("out of memory; lower --micro-batch-tokens, --beam or the model's size") from None
+
+
+def _device(flags: options.OnDevice) -> str:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    available = ["cuda", *gpus, "cpu"] if gpus else ["cpu"]
+    if flags.device != "auto" and flags.device not in available:
+        raise ConfigError(f"there is no device {flags.device!r} here; choose from {', '.join(available)}")
+    return available[0] if flags.device == "auto" else flags.device
+
+
+def _load(flags: options.Loading, device: str = "cpu") -> translation.Translator:
+    return translation.load(flags.run_dir, flags.checkpoint, average=flags.average, device=device)
+
+
+def _train(flags: options.Train) -> None:
+    require_positive(save_every=flags.save_every)
+    device, (corpus, valid) = _device(flags), _corpora(flags)
+    translation.train(
+        flags.config,
+        corpus,
+        flags.run_dir,
+        valid,
+        tokenizer=Tokenizer.read(flags.tokenizer) if flags.tokenizer else None,
+        init_from=translation.load(flags.init_from) if flags.init_from else None,
+        cache_dir=flags.cache_dir,
+        device=device,
+        compile=flags.compile,
+        save_every=flags.save_every,
+        report=tell,
+    )
+    if valid is not None and pf.distributed.is_main():
+        sources, references = zip(*valid, strict=True)
+        hypotheses = translation.load(flags.run_dir, device=device).translate(sources)
+        _print_scores(hypotheses, [references], flags.config.tokenize, "validation ")
+
+
+def _corpora(flags: options.Train) -> tuple[Corpus, Corpus | None]:
+    valid = None if flags.valid is None else Corpus(flags.valid, flags.config.languages)
+    if valid is not None:
+        valid.checksums()  # refuses a pipe now, and not when it is read again at the end
+    if flags.train is not None:
+        return Corpus(flags.train, flags.config.languages), valid
+    splits = datasets.fetch(flags.config.dataset, flags.config.languages)
+    if pf.distributed.is_main():
+        tell(f"the test set is {' '.join(map(str, splits['test'].paths))}")
+    return splits["train"], valid or splits["valid"]
+
+
+def _translate(flags: options.Translate) -> None:
+    results = _load(flags, _device(flags)).stream(
+        decode_lines(sys.stdin.buffer, "standard input"),
+        beam=flags.beam,
+        length_penalty=flags.length_penalty,
+        n_best=1 if flags.n_best is None else flags.n_best,
+        seed=flags.sample,
+        temperature=flags.temperature,
+        read_ahead=1 if sys.stdin.isatty() else 1000,
+    )
+    for number, found in enumerate(results, 1):
+        rows = [text if flags.n_best is None else f"{number}\t{score:.4f}\t{text}" for text, score in found]
+        sys.stdout.buffer.write("".join(f"{row}\n" for row in rows).encode())
+        sys.stdout.buffer.flush()
+
+
+def _evaluate(flags: options.Evaluate) -> None:
+    translator, files = _load(flags, _device(flags)), flags.files
+    several = len(files) > 2 and not any(map(is_table, files))
+    if not (rows := list(parallel_lines(files) if several else Corpus(files, translator.config.languages))):
+        raise DataError(f"{files[0]} is empty")
+    sources, *references = zip(*rows, strict=True)
+    hypotheses = translator.translate(sources, beam=flags.beam, length_penalty=flags.length_penalty)
+    _print_scores(hypotheses, references, flags.tokenize or translator.config.tokenize)
+
+
+def _export(flags: options.Export) -> None:
+    translation.export(_load(flags), flags.output)
+
+
+def _inspect(flags: options.Inspect) -> None:
+    record, steps = run_folder.read_record(flags.run_dir), pf.checkpoint.steps(flags.run_dir)
+    if not record and not steps:
+        raise ConfigError(f"{flags.run_dir} holds no run and no checkpoints")
+    for path, value in pf.tree.flatten(record).items():
+        print(printable(f"{path} = {value}"))
+    print(f"\ncheckpoints at steps: {', '.join(map(str, steps)) or 'none yet'}")
+    if not steps:
+        return
+    newest = pf.checkpoint.read(flags.run_dir)
+    print(f"the newest whole one is step {newest.step}")
+    for path, value in history.scalars(_last_report(newest.extras)).items():
+        print(printable(f"{path} = {float(value):.6g}"))
+    tensors = {printable(path): x for path, x in newest.leaves.items() if isinstance(x, torch.Tensor)}
+    params = {path.removeprefix("params."): x for path, x in tensors.items() if path.startswith("params.")}
+    print()
+    Console().print(pf.tree.table(params or tensors, depth=4))
+
+
+def _last_report(extras: Any) -> dict[str, Any]:
+    """The last step's logs and, in a translation run, its best validation."""
+    extras = extras if isinstance(extras, dict) else {}
+    best = {name: x for name, x in (extras.get("supervisor") or {}).items() if name.startswith("best_")}
+    return {"logs": extras.get("logs"), **best}
+
+
+def _print_scores(
+    hypotheses: Sequence[str], references: Sequence[Sequence[str]], tokenize: Tokenize, prefix: str = ""
+) -> None:
+    for name, score in translation.score(hypotheses, references, tokenize=tokenize).items():
+        print(f"{prefix}{name} {score.value:.2f}  {score.signature}")

@@ -1,0 +1,9 @@
+"""What the commands say beside their results."""
+
+import sys
+
+from purefit.text import printable
+
+
+def tell(line: str) -> None:
+    print(printable(line), file=sys.stderr)

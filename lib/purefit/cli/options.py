@@ -1,0 +1,111 @@
+"""Each command's flags and help."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import tyro
+from tyro.conf import Positional
+
+from purefit.translation.config import Tokenize, TrainConfig
+from purefit.translation.presets import PRESETS
+
+Files = Annotated[list[Path] | None, tyro.conf.arg(metavar="SRC TGT | TABLE ...")]
+RunDir = Annotated[Positional[Path], tyro.conf.arg(metavar="DIR", help="The run's folder.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnDevice:
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto takes a GPU if there is one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(OnDevice):
+    """Train a translation model. The same command again resumes it."""
+
+    preset: Annotated[str, tyro.conf.arg(metavar="|".join(PRESETS))]
+    """The settings to start from. Each has a flag below."""
+    run_dir: Path
+    """Where the tokenizer, settings and checkpoints go."""
+    train: Files = None
+    """Two text files with a sentence on each line, or TSV, JSON Lines or Parquet files. By default, the
+    preset's data set is downloaded."""
+    valid: Files = None
+    """The same, to score the model on as it trains."""
+    tokenizer: Path | None = None
+    """Your own tokenizer.json. By default, one is learnt from the corpus."""
+    init_from: Path | None = None
+    """Another run's folder, whose model and tokenizer to start from."""
+    cache_dir: Path | None = None
+    """Where to keep the tokenised corpus, so that runs can share it. By default, in the run's folder."""
+    compile: bool = True
+    """Compiling takes a minute or two, which a very short run does not win back."""
+    save_every: int = 500
+    """Steps between checkpoints."""
+    config: Annotated[TrainConfig, tyro.conf.arg(name="")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    run_dir: RunDir
+    checkpoint: Annotated[Literal["best", "last"] | int | None, tyro.conf.arg(metavar="best|last|STEP")] = (
+        None
+    )
+    """By default, the best by validation BLEU."""
+    average: int = 1
+    """Take the mean of so many checkpoints, up to the last or the chosen one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Searching(Loading, OnDevice):
+    beam: int | None = None
+    """1 is greedy search. By default, the run's own."""
+    length_penalty: float | None = None
+    """Higher favours longer translations. By default, the run's own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Translate(Searching):
+    """Translate standard input to standard output, line for line."""
+
+    n_best: int | None = None
+    """Print so many translations of each line, as its number, the score and the text, between tabs."""
+    sample: Annotated[int | None, tyro.conf.arg(metavar="SEED")] = None
+    """Draw translations from the model, in place of a search."""
+    temperature: float = 1.0
+    """Below 1, samples keep closer to the likeliest words."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(Searching):
+    """Translate a file, and score it with sacreBLEU's BLEU and chrF."""
+
+    files: Annotated[Positional[list[Path]], tyro.conf.arg(metavar="SRC REF [REF ...]")]
+    """The sentences and their translations, as plain text. Or one table with both."""
+    tokenize: Tokenize | None = None
+    """How BLEU splits words. By default, the run's own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(Loading):
+    """Write a run's model in CTranslate2's format, for serving."""
+
+    output: Annotated[Positional[Path], tyro.conf.arg(metavar="OUT")]
+    """A new folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspect:
+    """Show a run's settings, checkpoints and parameters."""
+
+    run_dir: RunDir
+
+
+COMMANDS = {
+    "train": Train,
+    "translate": Translate,
+    "evaluate": Evaluate,
+    "inspect": Inspect,
+    "export": Export,
+}

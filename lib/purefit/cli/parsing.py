@@ -1,0 +1,77 @@
+"""From the words of a command line to a command's flags, or to one line that says what is wrong."""
+
+import argparse
+import contextlib
+import dataclasses
+import io
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import tyro
+from tyro.conf import OmitArgPrefixes
+
+from purefit.cli.options import COMMANDS, Train
+from purefit.errors import ConfigError
+from purefit.translation.presets import PRESETS
+
+
+class UsageError(ConfigError):
+    def __init__(self, problem: str, program: str) -> None:
+        super().__init__(f"{problem.rstrip('.')}; see `{program} --help`")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message, self.prog)
+
+
+def parse(arguments: Sequence[str]) -> tuple[str, Any]:
+    """The command's name and its flags. Help is printed, and exits."""
+    summary = "\n".join(f"  {name:<10} {command.__doc__}" for name, command in COMMANDS.items())
+    parser = _Parser(
+        "purefit", epilog=f"commands:\n{summary}", formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("command", choices=COMMANDS, help="`purefit COMMAND --help` lists its options")
+    name, rest = parser.parse_args(arguments[:1]).command, arguments[1:]
+    defaults: dict[str, Any] = {"default": _train_defaults(rest)} if name == "train" else {}
+    program, said = f"purefit {name}", io.StringIO()
+    try:
+        with contextlib.redirect_stderr(said):
+            flags = tyro.cli(COMMANDS[name], args=rest, prog=program, config=(OmitArgPrefixes,), **defaults)
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+        raise UsageError(_in_one_line(said.getvalue()), program) from None
+    sys.stderr.write(said.getvalue())
+    return name, flags
+
+
+def _in_one_line(refusal: str) -> str:
+    """What tyro draws in a box, without the help that it quotes. It has no public way to get the text."""
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", refusal)
+    body = plain.splitlines()[1:] or [plain]  # below the title; outside UTF-8 the box has no sides
+    rows = (re.sub("^│ |│$", "", row) for row in body)
+    text = " ".join(row for row in rows if not re.fullmatch("[─╰╯ -]*| {8}.*", row))
+    text = re.split(r"For full helptext|Argument helptext|Got errors", " ".join(text.split()))[0]
+    text = re.sub(r"^Error parsing config[.\w]*: ", "", text)
+    return re.sub(r" (Perhaps you meant|Unrecognized options)", r". \1", text).strip()
+
+
+def _train_defaults(arguments: Sequence[str]) -> Train:
+    """The preset, and a model to start from, are read first: they give the other flags their defaults."""
+    parser = _Parser("purefit train", add_help=False, allow_abbrev=False)
+    parser.add_argument("--preset", choices=PRESETS, default=next(iter(PRESETS)))
+    parser.add_argument("--init-from", "--init_from", type=Path)
+    first = parser.parse_known_args(arguments)[0]
+    config = PRESETS[first.preset]
+    if first.init_from:
+        from purefit.translation import runs  # it imports torch
+
+        start = runs.read_config(first.init_from)
+        config = dataclasses.replace(
+            config, model=start.model, languages=start.languages, tokenize=start.tokenize
+        )
+    return Train(preset=first.preset, run_dir=tyro.MISSING, config=config)
