@@ -1,11 +1,13 @@
 """Time and memory to the first batch of a large corpus, on a first start and on a second.
 
 The corpus is a smaller one, repeated. Each start is a new process that calls `purefit.translation.train`
-with the settings of `wmt14-base`, and ends when the loop hands its first batch to the step.
+with the settings of `wmt14-base`, and ends when the loop hands its first batch to the step. The second
+start is made twice: straight after the first, and with its files dropped from the system's page cache.
 """
 
 import itertools
 import multiprocessing
+import os
 import resource
 import tempfile
 import time
@@ -29,6 +31,13 @@ def start(folder: Path, results) -> None:
         )
 
 
+def evict(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def main(train: tuple[Path, Path], pairs: tuple[int, ...] = (450_000, 4_500_000)) -> None:
     """Print each start's seconds and peak memory.
 
@@ -42,13 +51,15 @@ def main(train: tuple[Path, Path], pairs: tuple[int, ...] = (450_000, 4_500_000)
             for path, name in zip(train, ("source", "target"), strict=True):
                 with path.open("rb") as small, Path(folder, name).open("wb") as large:
                     large.writelines(itertools.islice(itertools.cycle(small), size))
-            for name in ("first", "second"):
+            for name in ("first start", "second start", "second start from the disk"):
+                if name.endswith("disk"):
+                    evict(Path(folder))
                 began, results = time.perf_counter(), context.SimpleQueue()
                 (process := context.Process(target=start, args=(Path(folder), results))).start()
                 process.join()
                 assert not process.exitcode
                 seconds, peak = time.perf_counter() - began, results.get()
-                print(f"{size:,} pairs, {name} start: {seconds:.1f} s, {peak / 1e9:.2f} GB", flush=True)
+                print(f"{size:,} pairs, {name}: {seconds:.1f} s, {peak / 1e9:.2f} GB", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 import gzip
 import os
+import time
 
 import pytest
 
 from purefit.errors import DataError
-from purefit.translation import Corpus, Tokenizer, cache
+from purefit.translation import Corpus, Tokenizer, cache, checksums
 
 TEXT = "a dog\tein Hund\n\tleer\n" + "long " * 30 + "\tlang\nruns\tläuft\n"
 TOKENIZER = Tokenizer.train(TEXT.split(), 300)
@@ -46,6 +47,51 @@ def test_it_tokenises_again_only_after_a_change_or_damage(tmp_path, encodings):
 
     other = Tokenizer.train(["x"], 300)
     assert other.decode(tokenised(tmp_path, tokenizer=other)[1]) == ["runs", "läuft"]
+
+
+@pytest.fixture
+def hashings(monkeypatch):
+    """Every corpus counts as large, and each reading of one for its checksums is listed."""
+    calls, original = [], Corpus.checksums
+    monkeypatch.setattr(checksums, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(Corpus, "checksums", lambda self: calls.append(1) or original(self))
+    return calls
+
+
+def write_and_settle(path, text, times=None):
+    """Write, and let the file system's clock move on."""
+    path.write_text(text, "utf-8")
+    if times:
+        os.utime(path, ns=times)
+    time.sleep(0.15 if path.stat().st_ctime_ns % 10**9 else 3.1)
+
+
+def test_a_large_corpus_is_hashed_again_only_once_it_is_touched(tmp_path, hashings, encodings):
+    write_and_settle(path := tmp_path / "corpus.tsv", TEXT)
+    expected = list(tokenised(tmp_path))
+    assert list(tokenised(tmp_path)) == expected and len(hashings) == 1
+
+    [note] = tmp_path.glob("cache/*.sums")
+    whole = note.read_text()
+    for damaged in (whole[:-9], whole[:5] + "x" + whole[6:], "7"):
+        note.write_text(damaged)
+        assert list(tokenised(tmp_path)) == expected and note.read_text() == whole
+    assert (len(hashings), len(encodings)) == (4, 1)
+
+    before = path.stat()
+    write_and_settle(path, TEXT.replace("dog", "god"), (before.st_atime_ns, before.st_mtime_ns))
+    assert TOKENIZER.decode(tokenised(tmp_path)[0])[0] == "a god"
+
+
+def test_no_checksum_is_remembered_of_a_file_that_may_still_change(tmp_path, hashings, monkeypatch):
+    write_and_settle(path := tmp_path / "corpus.tsv", TEXT)
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time_ns", lambda: path.stat().st_ctime_ns)
+        tokenised(tmp_path)
+    original = Corpus.checksums
+    monkeypatch.setattr(Corpus, "checksums", lambda self: (original(self), write_and_settle(path, TEXT))[0])
+    tokenised(tmp_path)
+    assert not list(tmp_path.glob("cache/*.sums"))
 
 
 def test_text_as_people_save_it_gives_the_same_tokens(tmp_path):

@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 from purefit import files
 from purefit.errors import DataError
 from purefit.translation import packing
+from purefit.translation.checksums import Checksums
 from purefit.translation.corpus import Corpus
 from purefit.translation.packing import Layout, Pair
 from purefit.translation.tokenizer import Tokenizer
@@ -71,7 +72,7 @@ class TokenPairs(Sequence[Pair]):
                 "checksum": np.frombuffer(_checksum(items, starts), "u1"),
             }
             files.write_whole(path, safetensors.numpy.save(stored))
-        return Layout(stored["items"], stored["starts"], lengths, int(sizes.sum(dtype=np.int64)))
+        return Layout(stored["items"], stored["starts"], lengths, int(self._starts[-1]) + sizes.size)
 
 
 def _checksum(items: np.ndarray, starts: np.ndarray) -> bytes:
@@ -83,10 +84,12 @@ class CorpusCache:
 
     def __init__(self, corpus: Corpus, cache_dir: Path) -> None:
         self._corpus, self._cache_dir = corpus, cache_dir
-        self._inputs = [_VERSION, corpus.checksums(), corpus.languages]
+        self._checksums = Checksums(corpus, cache_dir)
+        self._inputs = [_VERSION, self._checksums.values, corpus.languages]
 
     def _path(self, *settings: Any) -> Path:
         self._cache_dir.mkdir(parents=True, exist_ok=True)
+        self._checksums.save()
         return (
             self._cache_dir / hashlib.sha256(json.dumps([self._inputs, settings]).encode()).hexdigest()[:16]
         )

@@ -73,7 +73,7 @@ class Layout(NamedTuple):
 
 def row_lengths(sizes: np.ndarray, max_length: int, budget: int) -> tuple[int, int]:
     """`max_length` for the terser language, and more for the other, so that both sides fill up together."""
-    totals = sizes.sum(0, dtype=np.int64)
+    totals = np.array([side.sum(dtype=np.int64) for side in sizes.T])  # many times faster than sum(0)
     stride = min(16, max(1, max_length // 4))  # kernels are shorter and faster on whole vectors
     extra = (max_length * (totals / totals.min() - 1) / stride).round() * stride
     source, target = np.minimum(max_length + extra, budget)
