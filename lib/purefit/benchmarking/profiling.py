@@ -54,7 +54,7 @@ def profile_call(name: str, call: Call) -> Profile:
 def _peak_memory(events: Iterable[dict[str, Any]]) -> int:
     """The most bytes that the call had allocated and not yet freed: on the accelerator, if it used one."""
     changes = [x["args"] for x in sorted((x for x in events if x.get("name") == "[memory]"), key=_time)]
-    changes = [change for change in changes if change["Device Type"] != int(DeviceType.CPU)] or changes
+    changes = [change for change in changes if change["Device Type"] != DeviceType.CPU.value] or changes
     live: dict[int, int] = {}  # by address, so that freeing what an earlier call made does not count
     held = peak = 0
     for change in changes:
