@@ -5,6 +5,7 @@ A leaf's *path* joins its keys with dots, as in `encoder.layers.0.weight`. `None
 
 import builtins
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
@@ -13,9 +14,11 @@ import torch
 from rich.table import Table
 from rich.text import Text
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Tree: TypeAlias = Any
 Pattern: TypeAlias = str | Iterable[str] | Callable[[str], bool]
+_Tensors: TypeAlias = list[Tensor]  # Dynamo cannot evaluate the subscript in a nested def
 
 
 def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
@@ -175,6 +178,46 @@ def stack(trees: Sequence[Tree]) -> Tree:
     if not trees:
         raise ValueError("stack needs at least one tree")
     return map(lambda *found: torch.stack(found), *trees)
+
+
+def vmap(fn: Callable[..., Tree], *trees: Tree) -> Tree:
+    """`fn(*trees)` for each index of the tensors' first axis, with the results stacked.
+
+    Unlike `torch.func.vmap`, it takes and gives any tree. Leaves that are no tensors pass as they are.
+
+    >>> vmap(lambda pair: {"sum": pair[0].sum() + pair[1], "rest": None}, (torch.ones(2, 3), 1))
+    {'sum': tensor([4., 4.]), 'rest': None}
+    """
+    inputs, form = _take_tensors(trees)
+    result_forms = []
+
+    def flat(inputs: _Tensors) -> _Tensors:
+        outputs, result_form = _take_tensors(fn(*_put_tensors(inputs, form)))
+        result_forms.append(result_form)
+        return outputs
+
+    # The CPU's fused attention has no batching rule, and would be run in a loop.
+    with sdpa_kernel(SDPBackend.MATH) if inputs and inputs[0].is_cpu else nullcontext():
+        outputs = torch.func.vmap(flat)(inputs)
+    return _put_tensors(outputs, result_forms[0])
+
+
+def _take_tensors(tree: Tree) -> tuple[_Tensors, Tree]:
+    """The tensors, and the tree with `...` in their places."""
+    tensors: _Tensors = []
+
+    def take(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        tensors.append(leaf)
+        return ...
+
+    return tensors, map(take, tree)
+
+
+def _put_tensors(tensors: _Tensors, form: Tree) -> Tree:
+    remaining = iter(tensors)
+    return map(lambda leaf: next(remaining) if leaf is ... else leaf, form)
 
 
 def average(trees: Iterable[Tree]) -> Tree:
