@@ -17,18 +17,28 @@ _ROWS_AT_ONCE = 100  # reading a row makes the host wait for the device
 
 
 def read_history(run_dir: Directory) -> list[dict[str, Any]]:
-    """The rows so far. JSON has no NaN or infinity, so those are `None`."""
+    """The rows so far. JSON has no NaN or infinity, so those are `None`. A sweep's values are lists."""
     *whole_lines, _ = (Path(run_dir) / NAME).read_bytes().split(b"\n")
     return [json.loads(line) for line in whole_lines]
 
 
 def scalars(logs: Any) -> dict[str, Any]:
-    """The single numbers in a tree of logs, by path."""
+    """The single numbers in a tree of logs, by path. In a sweep's logs, each is a vector over the members."""
+    flat = tree.flatten(logs)
+    shapes = [(), _members(flat)]
     return {
         path or "logs": leaf
-        for path, leaf in tree.flatten(logs).items()
-        if isinstance(leaf, (int, float)) or (isinstance(leaf, Tensor) and leaf.ndim == 0)
+        for path, leaf in flat.items()
+        if isinstance(leaf, (int, float)) or (isinstance(leaf, Tensor) and leaf.shape in shapes)
     }
+
+
+def _members(flat: dict[str, Any]) -> tuple[int, ...]:
+    """`(n,)` if all losses and `nonfinite` flags are vectors of `n`, as a sweep's are, and else `()`."""
+    shapes = {
+        getattr(leaf, "shape", ()) for path, leaf in flat.items() if path.endswith(("loss", "nonfinite"))
+    }
+    return shape if len(shapes) == 1 and len(shape := shapes.pop()) == 1 else ()
 
 
 class HistoryFile:
@@ -51,7 +61,7 @@ class HistoryFile:
     def add(self, row: dict[str, Any]) -> None:
         # Small CPU tensors that outlive their step split the heap's free blocks, by gigabytes in all.
         self._unwritten.append(
-            {name: x.item() if getattr(x, "is_cpu", False) else x for name, x in row.items()}
+            {name: x.tolist() if getattr(x, "is_cpu", False) else x for name, x in row.items()}
         )
         if len(self._unwritten) >= _ROWS_AT_ONCE:
             self.flush()
@@ -74,5 +84,7 @@ def _is_row_up_to(line: bytes, step: int) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    value = value.item() if isinstance(value, Tensor) else value
+    value = value.tolist() if isinstance(value, Tensor) else value
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

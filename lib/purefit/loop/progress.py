@@ -6,8 +6,10 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Any
 
+import torch
 from rich import progress
 from rich.console import Console
+from torch import Tensor
 
 from purefit import distributed
 from purefit.hooks import BatchEnd, EpochEnd, Event
@@ -18,7 +20,8 @@ from purefit.text import printable
 class Progress:
     """Shows the loss, the speed and the time left, on rank 0's standard error. Use it in a `with` block.
 
-    It reads the logs only when it draws, so it seldom makes the host wait for the device.
+    It reads the logs only when it draws, so it seldom makes the host wait for the device. Of a sweep, it
+    shows the median and the range of the members' losses, and the speed of all together.
     """
 
     def __init__(self, steps: int | None, unit: str | None = None, console: Console | None = None) -> None:
@@ -38,7 +41,7 @@ class Progress:
             disable=not live or self._console.quiet,
         )
         self._task = self._bar.add_task("starting; a first step may have to compile", total=steps)
-        self._loss = Meter()
+        self._loss: Meter | _MemberLosses = Meter()
         self._drawn: tuple[float, int, float] | None = None  # time, step and weight
         self._pace: float | None = None  # seconds a step
 
@@ -54,6 +57,8 @@ class Progress:
     def update(self, step: int, logs: dict[str, Any]) -> None:
         """Take in the logs of step number `step`."""
         if "loss" in logs:
+            if isinstance(self._loss, Meter) and getattr(logs["loss"], "ndim", 0):
+                self._loss = _MemberLosses()
             self._loss.add(logs["loss"], logs.get("weight", 1.0))
         if self._drawn is None or step == self._steps or time.monotonic() - self._drawn[0] >= self._interval:
             self._draw(step, "loss" in logs)
@@ -72,7 +77,9 @@ class Progress:
 
     def _draw(self, step: int, has_loss: bool) -> None:
         parts = [f"step {step:,}" + (f"/{self._steps:,}" if self._steps else "")]
-        parts += [f"loss {self._loss.read():.3f}"] if has_loss else []
+        if has_loss:
+            recent = self._loss.read()
+            parts.append(_spread(recent) if isinstance(recent, Tensor) else f"loss {recent:.3f}")
         now, weight = time.monotonic(), self._loss.weight
         if self._drawn is not None:  # the first step's time is mostly the compiler's
             seconds = max(now - self._drawn[0], 1e-9)
@@ -89,3 +96,34 @@ class Progress:
             self.say("  ".join(parts))
         else:
             self._bar.update(self._task, completed=step, description="  ".join(parts), refresh=True)
+
+
+class _MemberLosses:
+    """A `Meter` for each member of a sweep, as one vector."""
+
+    def __init__(self) -> None:
+        self.weight = 0.0  # of all members, up to the last `read`
+        self._sums: Tensor | None = None  # [2, members]: totals and weights since then
+
+    def add(self, value: Tensor, weight: Tensor | float) -> None:
+        value = value.detach().double()
+        weight = torch.zeros_like(value) + weight
+        sums = torch.stack([torch.where(weight == 0, 0, value * weight), weight]).flatten(1)
+        self._sums = sums if self._sums is None else self._sums + sums
+
+    def read(self) -> Tensor:
+        assert self._sums is not None
+        (totals, weights), self._sums = self._sums.cpu(), None
+        self.weight += float(weights.sum())
+        return totals / weights
+
+
+def _spread(losses: Tensor) -> str:
+    """The median, since one member with too high a rate would swamp the mean."""
+    finite = losses[losses.isfinite()]
+    parts = (
+        [f"loss {finite.quantile(0.5):.4g} ({finite.min():.4g} to {finite.max():.4g})"] if len(finite) else []
+    )
+    if len(finite) < len(losses):
+        parts.append(f"{len(losses) - len(finite)} of {len(losses)} not finite")
+    return "  ".join(parts)
