@@ -58,6 +58,7 @@ from purefit.optim.transforms import (
     scale_by_learning_rate,
     set_to_zero,
 )
+from purefit.optim.unrolling import differentiable
 
 __all__ = [
     "Optimizer",
@@ -79,6 +80,7 @@ __all__ = [
     "constant",
     "continue_schedules",
     "cosine",
+    "differentiable",
     "exponential",
     "from_rule",
     "hyperparameters",

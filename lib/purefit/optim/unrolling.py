@@ -1,0 +1,45 @@
+"""Making a train step safe to differentiate through."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from purefit import nested, tree
+
+
+def differentiable(train_step: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """A step from `make_train_step` with the same results, whose derivative exists in two more cases.
+
+    A skipped update has the derivative of the identity, where the bare step's is zero times NaN. Attention
+    runs unfused, since torch's fused kernels have no second derivative. The step runs twice, the first time
+    without a graph, to learn whether it will be skipped.
+    """
+
+    def step(state: Any, batch: Any) -> Any:
+        with sdpa_kernel(SDPBackend.MATH):
+            _, trial = train_step(tree.map(_detached, state), nested.map_tensors(_detached, batch))
+            skipped = trial["nonfinite"] | (trial["weight"] == 0)
+
+            def gate(x: Any) -> Any:
+                """`x`, through which no derivative of a skipped update passes, not even NaN."""
+                return torch.where(skipped, x.detach(), x) if _is_float(x) else x
+
+            new_state, logs = train_step(tree.map(gate, state), nested.map_tensors(gate, batch))
+
+        def bypass(old: Any, new: Any) -> Any:
+            return torch.where(skipped, old, new) if _is_float(old) else new
+
+        return tree.map(bypass, state, new_state), logs
+
+    return step
+
+
+def _is_float(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.is_floating_point()
+
+
+def _detached(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf
