@@ -10,7 +10,7 @@ from scipy import stats
 
 import purefit as pf
 from purefit.translation.packing import BOS, EOS
-from purefit.translation.search import Decoder, beam_search, greedy_search, sample
+from purefit.translation.search import Decoder, beam_search, greedy_search, likeliest, sample
 
 WORDS = (0, 1, 3)  # with EOS, the whole vocabulary
 
@@ -74,6 +74,28 @@ def test_a_sentence_does_not_depend_on_its_neighbours(seed, beam):
     model = random_model(seed)
     together = beam_search(toy_decoder(model, 3), torch.tensor([6, 2, 12]), beam, 1.0)
     assert beam_search(toy_decoder(model, 1), torch.tensor([6]), beam, 1.0) == together[:1]
+
+
+@given(
+    st.integers(0, 10_000), st.integers(1, 4), st.sampled_from([5, 512, 513, 640, 1001]), st.integers(1, 8)
+)
+def test_the_likeliest_continuations_are_those_of_a_plain_top_k(seed, beams, size, count):
+    generator = torch.Generator().manual_seed(seed)
+    log_probs = torch.randn(3, beams, size, generator=generator, dtype=torch.float64)
+    log_probs[0, :, -3:] += 5  # all in the last block, which may be short
+    log_probs[1, :, :2] = -torch.inf
+    scores = torch.randn(3, beams, generator=generator, dtype=torch.float64)
+    expected = (scores[:, :, None] + log_probs).flatten(1).topk(min(count, beams * size))
+    sums, parents, tokens = likeliest(log_probs, scores, count)
+    assert sums.equal(expected.values) and (parents * size + tokens).equal(expected.indices)
+
+
+def test_a_batch_that_is_predicted_in_parts_gives_the_same(monkeypatch):
+    decoder, limits = toy_decoder(random_model(0), 7), torch.tensor([6, 2, 12, 1, 5, 9, 3])
+    keys = pf.random.split(pf.random.key(0), 7)
+    expected = beam_search(decoder, limits, 2, 1.0), sample(decoder, limits, keys)
+    monkeypatch.setattr("purefit.translation.search._CPU_ROWS", 4)
+    assert (beam_search(decoder, limits, 2, 1.0), sample(decoder, limits, keys)) == expected
 
 
 def test_a_length_penalty_lets_the_longer_output_win_after_a_shorter_one_has_ended():

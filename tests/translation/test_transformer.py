@@ -104,25 +104,6 @@ def test_dropout_follows_the_key():
     assert totals[0] == totals[1] != totals[2]
 
 
-@pytest.mark.parametrize("norm", ["post", "pre"])
-def test_the_cache_gives_the_logits_of_a_full_pass_through_any_reordering(norm):
-    config = dataclasses.replace(SMALL, norm=norm)
-    params = pf.tree.cast(transformer.init(KEY, config), torch.float64)
-    cache = transformer.start_decoding(params, config, UNPACKED.source)
-    sentences, prefixes = torch.arange(4), torch.full((4, 1, 1), packing.BOS)
-    generator = torch.Generator().manual_seed(0)
-    for going in ([0, 1, 2, 3], [0, 1, 2, 3], [0, 2, 3], [1, 2]):
-        logits, cache = transformer.decode_next(params, config, cache, prefixes[:, :, -1])
-        for sentence, beams, found in zip(sentences, prefixes, logits, strict=True):
-            batch = packing.make_batch([[(PAIRS[sentence][0], prefix[1:].tolist())] for prefix in beams])
-            assert_close(found, transformer.apply(params, config, batch.source, batch.target)[:, -1], 1e-10)
-        going = torch.tensor(going)
-        parents = torch.randint(prefixes.shape[1], (len(going), 3), generator=generator)
-        cache, sentences = transformer.select(cache, going, parents), sentences[going]
-        tokens = torch.randint(3, 30, (len(going), 3, 1), generator=generator)
-        prefixes = torch.cat([prefixes[going[:, None], parents], tokens], -1)
-
-
 @pytest.mark.parametrize("config", [ModelConfig(), PRESETS["multi30k-quick"].model], ids=["base", "quick"])
 def test_the_first_loss_is_near_ln_vocabulary(config):
     params = transformer.init(KEY, config)

@@ -1,5 +1,6 @@
 """Batched greedy search, sampling and beam search. A sentence leaves the batch when its result is settled."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,19 +13,24 @@ from purefit.errors import ConfigError
 from purefit.translation.config import check_search
 from purefit.translation.packing import BOS, EOS
 
+_BLOCK = 64  # tokens
+_CPU_ROWS = 256  # to predict at once, so that their log-probabilities are read while in the CPU's cache
+
 
 class Decoder(NamedTuple):
     """A model, as search sees it.
 
     Attributes:
         cache: Its memory of the sources, and later of the tokens so far.
-        step: `(cache, tokens [n, beams]) -> (log-probabilities [n, beams, vocabulary], cache)`
+        step: `(cache, tokens [n, beams]) -> (states [n, beams, ...], cache)`
         select: `(cache, sentences [m], beams [m, width]) -> cache`, with only those, in that order.
+        predict: `(cache, some sentences' states) -> log-probabilities [m, beams, vocabulary]`
     """
 
     cache: Any
     step: Callable[[Any, Tensor], tuple[Tensor, Any]]
     select: Callable[[Any, Tensor, Tensor], Any]
+    predict: Callable[[Any, Tensor], Tensor] = lambda cache, states: states
 
 
 class Hypothesis(NamedTuple):
@@ -62,15 +68,19 @@ def _one_path(
     results: dict[int, Hypothesis] = {}
     cache, active = decoder.cache, torch.arange(len(limits), device=limits.device)
     prefixes, scores = limits.new_full((len(limits), 1), BOS), torch.zeros_like(limits, dtype=torch.float32)
+
+    def follow(log_probs: Tensor, sentences: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = choose(log_probs[:, 0], sentences, prefixes.shape[1])
+        return tokens, log_probs[:, 0].gather(1, tokens[:, None])[:, 0]
+
     while len(active):
-        log_probs, cache = decoder.step(cache, prefixes[:, -1:])
-        tokens = choose(log_probs[:, 0], active, prefixes.shape[1])
-        best = log_probs[:, 0].gather(1, tokens[:, None])[:, 0]
+        states, cache = decoder.step(cache, prefixes[:, -1:])
+        tokens, best = _in_parts(follow, decoder, cache, states, active)
         prefixes, scores = torch.cat([prefixes, tokens[:, None]], 1), scores + best
         done = (tokens == EOS) | (prefixes.shape[1] > limits[active])
         if done.any():
             results.update(_hypotheses(active[done], prefixes[done], scores[done]))
-            going = (~done).nonzero()[:, 0]
+            going = _staying(~done)
             active, prefixes, scores = active[going], prefixes[going], scores[going]
             cache = decoder.select(cache, going, torch.zeros_like(going)[:, None])
     return [results[index] for index in range(len(limits))]
@@ -90,13 +100,12 @@ def beam_search(
     prefixes = limits.new_full((len(limits), 1, 1), BOS)  # [sentences, beams, length]
     scores = torch.zeros(len(limits), 1, device=limits.device)  # [sentences, beams]
     best = scores.new_full((len(limits), n_best), -torch.inf)
+    # Each prefix has one EOS, so twice the beam leaves a full beam of others.
+    candidates = functools.partial(likeliest, count=2 * beam)
     while len(active):
         length, rows = prefixes.shape[-1], torch.arange(len(active), device=limits.device)[:, None]
-        log_probs, cache = decoder.step(cache, prefixes[:, :, -1])
-        # Each prefix has one EOS, so twice the beam leaves a full beam of others.
-        candidates = (scores[:, :, None] + log_probs).flatten(1)
-        scores, choices = candidates.topk(min(2 * beam, candidates.shape[1]))
-        parents, tokens = choices // log_probs.shape[-1], choices % log_probs.shape[-1]
+        states, cache = decoder.step(cache, prefixes[:, :, -1])
+        scores, parents, tokens = _in_parts(candidates, decoder, cache, states, scores)
         prefixes = torch.cat([prefixes[rows, parents], tokens[:, :, None]], -1)
 
         ends = (tokens == EOS) | (length >= limits[active, None])
@@ -108,7 +117,7 @@ def beam_search(
 
         scores, kept = scores.masked_fill(ends, -torch.inf).topk(min(beam, scores.shape[1]))
         hope = scores[:, 0] / length_divisor(limits[active], length_penalty)
-        going = (hope > best[:, -1]).nonzero()[:, 0]
+        going = _staying(hope > best[:, -1])
         cache = decoder.select(cache, going, parents.gather(1, kept)[going])
         active, prefixes, scores, best = (
             active[going],
@@ -117,6 +126,50 @@ def beam_search(
             best[going],
         )
     return [found or [Hypothesis([], -math.inf)] for found in results]  # a model that gives NaN has none
+
+
+def _staying(stays: Tensor) -> Tensor:
+    """Where `stays` is true. The last ones fill the gaps, so that a cache need move no others."""
+    order = stays.nonzero()[:, 0]
+    gaps = (~stays[: len(order)]).nonzero()[:, 0]
+    return torch.arange(len(order), device=order.device).index_copy(0, gaps, order[len(order) - len(gaps) :])
+
+
+def _in_parts(
+    read: Callable[[Tensor, Tensor], Sequence[Tensor]],
+    decoder: Decoder,
+    cache: Any,
+    states: Tensor,
+    beside: Tensor,
+) -> Sequence[Tensor]:
+    """`read(log-probabilities, beside)`, a few sentences at a time: those of a whole batch are large."""
+    size = max(1, _CPU_ROWS // states.shape[1]) if states.is_cpu else len(states)
+    parts = zip(states.split(size), beside.split(size), strict=True)
+    found = [read(decoder.predict(cache, part), other) for part, other in parts]
+    return found[0] if len(found) == 1 else [torch.cat(column) for column in zip(*found, strict=True)]
+
+
+def likeliest(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The `count` highest sums of `scores` `[n, beams]` and `log_probs` `[n, beams, vocabulary]`, in order.
+
+    Gives the sums, their beams and their tokens. They lie in the `count` blocks of tokens with the highest
+    maxima, and to find a maximum is ten times faster than to rank.
+    """
+    size = log_probs.shape[-1]
+    if size <= count * _BLOCK:
+        sums, choices = (scores[:, :, None] + log_probs).flatten(1).topk(min(count, log_probs[0].numel()))
+        return sums, choices // size, choices % size
+    maxima = log_probs.unfold(-1, _BLOCK, _BLOCK).amax(-1)
+    if rest := size % _BLOCK:
+        maxima = torch.cat([maxima, log_probs[:, :, -rest:].amax(-1, keepdim=True)], -1)
+    blocks = (maxima + scores[:, :, None]).flatten(1).topk(count).indices
+    beams = blocks // maxima.shape[-1]
+    tokens = (blocks % maxima.shape[-1] * _BLOCK)[:, :, None] + torch.arange(_BLOCK, device=scores.device)
+    beyond, tokens = tokens >= size, tokens.clamp(max=size - 1)
+    sums = log_probs.flatten(1).gather(1, (tokens + (beams * size)[:, :, None]).flatten(1)).view_as(tokens)
+    sums = (sums + scores.gather(1, beams)[:, :, None]).masked_fill(beyond, -torch.inf)
+    sums, choices = sums.flatten(1).topk(count)
+    return sums, beams.gather(1, choices // _BLOCK), tokens.flatten(1).gather(1, choices)
 
 
 def _hypotheses(indices: Tensor, sequences: Tensor, scores: Tensor) -> Iterator[tuple[int, Hypothesis]]:

@@ -1,5 +1,6 @@
 """A trained model, from text to text."""
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,15 +13,15 @@ from torch import Tensor
 from purefit import random, tree
 from purefit.errors import ConfigError, require_positive
 from purefit.nn import Params
-from purefit.translation import packing, search, transformer
+from purefit.translation import decoding, packing, search
 from purefit.translation.config import MAX_BEAM, TrainConfig, check_search
 from purefit.translation.packing import BOS, EOS, PAD, Sentence
 from purefit.translation.search import Hypothesis
 from purefit.translation.tokenizer import Tokenizer, clean
 
 EXTRA_TOKENS = 50  # a translation is at most this much longer than its source, as in the paper
-_BATCH_TOKENS = 8192  # source positions, times the beam
-_LEAST_COST = 16  # of a sentence, in positions: its logits take room however short it is
+_BATCH_TOKENS = 16_384  # source positions, times the beam
+_LEAST_COST = 16  # of a sentence, in positions: its translation takes room however short it is
 _BOUNDARIES = [re.compile(pattern) for pattern in (r"(?<=[.!?]) ", r"(?<=[,;:]) ", r" ", r"(?<=.)(?=.)")]
 _Find = Callable[[list[Sentence], list[tuple[int, int]]], list[list[Hypothesis]]]
 
@@ -93,22 +94,23 @@ class Translator:
 
     @torch.inference_mode()
     def _chunk(self, lines: list[tuple[int, str]], find: _Find, budget: int) -> list[list[Translation]]:
-        parts = {number: self._parts(clean(line)) for number, line in lines}
+        _keep_freed_memory()
+        encoded = self.tokenizer.encode(line for _, line in lines)
+        parts = {
+            number: self._parts(line, tokens) for (number, line), tokens in zip(lines, encoded, strict=True)
+        }
         places = [(number, part) for number, line in parts.items() for part in range(len(line))]
         sources = [parts[number][part] for number, part in places]
-        found: dict[tuple[int, int], list[Hypothesis]] = {}
+        found: dict[tuple[int, int], list[Translation]] = {}
         for batch in _by_length(sources, budget):
             batch_places = [places[index] for index in batch]
-            found.update(
-                zip(batch_places, find([sources[index] for index in batch], batch_places), strict=True)
-            )
-
-        def joined(hypotheses: Sequence[Hypothesis]) -> Translation:
-            texts = self.tokenizer.decode([one.tokens for one in hypotheses])
-            return Translation(clean(" ".join(texts)), sum(one.score for one in hypotheses))
+            results = find([sources[index] for index in batch], batch_places)
+            texts = iter(self.tokenizer.decode([one.tokens for result in results for one in result]))
+            for place, result in zip(batch_places, results, strict=True):
+                found[place] = [Translation(next(texts), one.score) for one in result]
 
         by_line = ([found[number, part] for part in range(len(line))] for number, line in parts.items())
-        return [list(map(joined, zip(*line, strict=False))) or [Translation("", 0.0)] for line in by_line]
+        return [list(map(_joined, zip(*line, strict=False))) or [Translation("", 0.0)] for line in by_line]
 
     def _samples(
         self,
@@ -131,16 +133,15 @@ class Translator:
             for start in range(0, len(found), count)
         ]
 
-    def _parts(self, text: str) -> list[Sentence]:
+    def _parts(self, text: str, tokens: Sentence) -> list[Sentence]:
         """`text` in parts that fit, cut between sentences if it can be, else clauses, words or letters."""
-        [tokens] = self.tokenizer.encode([text])
-        if len(tokens) < self.config.max_length or len(text) == 1:
+        if len(tokens) < self.config.max_length or len(text := clean(text)) == 1:
             return [tokens] if tokens else []
         pieces = next(found for boundary in _BOUNDARIES if len(found := boundary.split(text)) > 1)
         if _BOUNDARIES[0].search(text) is None:  # halves keep more context than single clauses or words
             joint, middle = " " if " " in text else "", len(pieces) // 2
             pieces = [joint.join(pieces[:middle]), joint.join(pieces[middle:])]
-        return [part for piece in pieces for part in self._parts(piece)]
+        return list(itertools.chain.from_iterable(map(self._parts, pieces, self.tokenizer.encode(pieces))))
 
     def _decoder(self, sources: list[Sentence]) -> tuple[search.Decoder, Tensor]:
         """The model with these sources read, and the most tokens that each may be translated into."""
@@ -149,15 +150,30 @@ class Translator:
             packing.source_rows([[source] for source in sources]), params["embedding"].device
         )
 
-        def step(cache: transformer.Cache, tokens: Tensor) -> tuple[Tensor, transformer.Cache]:
-            logits, new_cache = transformer.decode_next(params, model, cache, tokens)
-            log_probs = logits.log_softmax(-1)
+        def predict(cache: decoding.Cache, states: Tensor) -> Tensor:
+            log_probs = decoding.log_probs(params, states)
             # An empty translation would lose the sentence, and can outscore every long one.
-            log_probs[..., [PAD, BOS, EOS] if cache.past is None else [PAD, BOS]] = -torch.inf
-            return log_probs, new_cache
+            for token in (PAD, BOS, EOS) if cache.length == 1 else (PAD, BOS):
+                log_probs[..., token] = -torch.inf
+            return log_probs
 
-        decoder = search.Decoder(transformer.start_decoding(params, model, rows), step, transformer.select)
+        step = functools.partial(decoding.step, params, model)
+        decoder = search.Decoder(decoding.start(params, model, rows), step, decoding.select, predict)
         return decoder, rows.tokens.new_tensor([len(source) + EXTRA_TOKENS for source in sources])
+
+
+def _keep_freed_memory() -> None:
+    """glibc keeps freed memory up to twice the largest block, below 32 MiB, that it has seen freed.
+
+    Without such a block, each step would hand its tensors' pages back and fault them in again.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
+def _joined(parts: Sequence[Translation]) -> Translation:
+    if len(parts) == 1:
+        return parts[0]
+    return Translation(clean(" ".join(part.text for part in parts)), sum(part.score for part in parts))
 
 
 def _by_length(sources: Sequence[Sentence], budget: int) -> Iterator[list[int]]:
