@@ -4,7 +4,16 @@ import pytest
 import torch
 
 import purefit as pf
-from purefit.translation import ModelConfig, decoding, packing, products, transformer
+from purefit.translation import (
+    PRESETS,
+    ModelConfig,
+    Tokenizer,
+    Translator,
+    decoding,
+    packing,
+    products,
+    transformer,
+)
 from tests.helpers import assert_close
 
 SMALL = ModelConfig(vocabulary=30, width=16, heads=4, feed_forward=24, encoder_layers=2, decoder_layers=2)
@@ -56,6 +65,19 @@ def test_onednn_gives_the_same(activation, monkeypatch):
     monkeypatch.setattr(products, "_WIDE_VECTORS", True)
     config = dataclasses.replace(SMALL, activation=activation)
     assert_equal_to_full_passes(config, random_params(config, torch.float32), 1e-5)
+
+
+def test_sampling_keeps_to_one_library_at_any_batch_size(monkeypatch):
+    monkeypatch.setattr(products, "_LEAST_WORK", 0)
+    monkeypatch.setattr(products, "_WIDE_VECTORS", True)
+    monkeypatch.setattr(torch.Tensor, "to_mkldnn", lambda x: pytest.fail("it switched"))
+    tokenizer = Tokenizer.train(["a dog"], 259)
+    model = dataclasses.replace(SMALL, vocabulary=len(tokenizer))
+    config = dataclasses.replace(PRESETS["multi30k-quick"], model=model)
+    assert (
+        len(Translator(random_params(model, torch.float32), config, tokenizer).translate(["a"] * 9, seed=0))
+        == 9
+    )
 
 
 def test_the_cache_keeps_only_what_a_beam_can_see():

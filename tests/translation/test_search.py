@@ -1,6 +1,7 @@
 import itertools
 import math
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -86,7 +87,8 @@ def test_the_likeliest_continuations_are_those_of_a_plain_top_k(seed, beams, siz
     log_probs[1, :, :2] = -torch.inf
     scores = torch.randn(3, beams, generator=generator, dtype=torch.float64)
     expected = (scores[:, :, None] + log_probs).flatten(1).topk(min(count, beams * size))
-    sums, parents, tokens = likeliest(log_probs, scores, count)
+    with mock.patch("purefit.translation.search._FEW", 0):
+        sums, parents, tokens = likeliest(log_probs, scores, count)
     assert sums.equal(expected.values) and (parents * size + tokens).equal(expected.indices)
 
 

@@ -3,7 +3,9 @@
 torch takes MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN is twice as fast there.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from purefit.nn import Params
 
 _LEAST_WORK = 2**22  # multiplications; a smaller product does not repay the change of layout
 _WIDE_VECTORS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_MAY_SWITCH = ContextVar("may_switch", default=True)
 
 
 def linear(params: Params, x: Tensor) -> Tensor:
@@ -26,6 +29,16 @@ def linear(params: Params, x: Tensor) -> Tensor:
 def feed_forward(params: Params, x: Tensor, activation: nn.Activation) -> Tensor:
     """`nn.feed_forward` of `[rows, features]`."""
     return _fastest(lambda x: nn.feed_forward(params, x, activation), x, params["expand"]["weight"])
+
+
+@contextmanager
+def one_library() -> Iterator[None]:
+    """Keep to torch's choice at every size. The two round differently, which can change a sample."""
+    token = _MAY_SWITCH.set(False)
+    try:
+        yield
+    finally:
+        _MAY_SWITCH.reset(token)
 
 
 class EveryLinear(TorchFunctionMode):
@@ -50,4 +63,4 @@ def _fastest(layer: Callable[[Tensor], Tensor], x: Tensor, weight: Tensor) -> Te
 
 def _onednn_takes(x: Tensor) -> bool:
     plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return plain and _WIDE_VECTORS and bool(torch.backends.mkldnn.enabled)
+    return plain and _WIDE_VECTORS and _MAY_SWITCH.get() and bool(torch.backends.mkldnn.enabled)

@@ -14,6 +14,7 @@ from purefit.translation.config import check_search
 from purefit.translation.packing import BOS, EOS
 
 _BLOCK = 64  # tokens
+_FEW = 2**17  # log-probabilities, which are ranked sooner than they are put in blocks
 _CPU_ROWS = 256  # to predict at once, so that their log-probabilities are read while in the CPU's cache
 
 
@@ -111,9 +112,10 @@ def beam_search(
         ends = (tokens == EOS) | (length >= limits[active, None])
         final = scores.masked_fill(~ends, -torch.inf)[:, :beam] / length_divisor(length, length_penalty)
         row, column = (final > best[:, -1:]).nonzero(as_tuple=True)
-        for index, found in _hypotheses(active[row], prefixes[row, column], final[row, column]):
-            results[index] = sorted([*results[index], found], key=lambda one: -one.score)[:n_best]
-        best = torch.cat([best, final], 1).topk(n_best).values
+        if len(row):
+            for index, found in _hypotheses(active[row], prefixes[row, column], final[row, column]):
+                results[index] = sorted([*results[index], found], key=lambda one: -one.score)[:n_best]
+            best = torch.cat([best, final], 1).topk(n_best).values
 
         scores, kept = scores.masked_fill(ends, -torch.inf).topk(min(beam, scores.shape[1]))
         hope = scores[:, 0] / length_divisor(limits[active], length_penalty)
@@ -130,7 +132,8 @@ def beam_search(
 
 def _staying(stays: Tensor) -> Tensor:
     """Where `stays` is true. The last ones fill the gaps, so that a cache need move no others."""
-    order = stays.nonzero()[:, 0]
+    if len(order := stays.nonzero()[:, 0]) == len(stays):
+        return order
     gaps = (~stays[: len(order)]).nonzero()[:, 0]
     return torch.arange(len(order), device=order.device).index_copy(0, gaps, order[len(order) - len(gaps) :])
 
@@ -156,7 +159,7 @@ def likeliest(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Te
     maxima, and to find a maximum is ten times faster than to rank.
     """
     size = log_probs.shape[-1]
-    if size <= count * _BLOCK:
+    if size <= count * _BLOCK or log_probs.numel() <= _FEW:
         sums, choices = (scores[:, :, None] + log_probs).flatten(1).topk(min(count, log_probs[0].numel()))
         return sums, choices // size, choices % size
     maxima = log_probs.unfold(-1, _BLOCK, _BLOCK).amax(-1)

@@ -13,7 +13,7 @@ from torch import Tensor
 from purefit import random, tree
 from purefit.errors import ConfigError, require_positive
 from purefit.nn import Params
-from purefit.translation import decoding, packing, search
+from purefit.translation import decoding, packing, products, search
 from purefit.translation.config import MAX_BEAM, TrainConfig, check_search
 from purefit.translation.packing import BOS, EOS, PAD, Sentence
 from purefit.translation.search import Hypothesis
@@ -112,6 +112,7 @@ class Translator:
         by_line = ([found[number, part] for part in range(len(line))] for number, line in parts.items())
         return [list(map(_joined, zip(*line, strict=False))) or [Translation("", 0.0)] for line in by_line]
 
+    @products.one_library()
     def _samples(
         self,
         sources: list[Sentence],
