@@ -57,7 +57,7 @@ class Progress:
     def update(self, step: int, logs: dict[str, Any]) -> None:
         """Take in the logs of step number `step`."""
         if "loss" in logs:
-            if isinstance(self._loss, Meter) and getattr(logs["loss"], "ndim", 0):
+            if isinstance(self._loss, Meter) and getattr(logs["loss"], "ndim", 0) > 0:
                 self._loss = _MemberLosses()
             self._loss.add(logs["loss"], logs.get("weight", 1.0))
         if self._drawn is None or step == self._steps or time.monotonic() - self._drawn[0] >= self._interval:
