@@ -167,10 +167,10 @@ def flat_loss(params, buffers, x, key):
     return pf.Loss(0 * (params["b"].sum() + params["a"].sum()) * x.sum(), len(x))
 
 
-def noise_of(wrap, batch, seed=0):
+def noise_of(wrap, batch, seed=0, around=lambda fn: fn):
     """The update of a step whose gradient is noise alone, times the batch's 8 examples."""
     optimizer = pf.optim.sgd(1.0)
-    grad_fn = pf.per_example.add_noise(wrap(pf.per_example.clipped(flat_loss, 1.0)), std=3.0)
+    grad_fn = around(pf.per_example.add_noise(wrap(pf.per_example.clipped(flat_loss, 1.0)), std=3.0))
     state = pf.init_state({"b": torch.zeros(5000), "a": torch.zeros(5000)}, optimizer, seed)
     return 8 * torch.stack(pf.tree.leaves(pf.make_train_step(grad_fn, optimizer)(state, batch)[0].params))
 
@@ -181,20 +181,23 @@ def test_noise_has_its_scale_and_is_drawn_once_an_update():
     draws = torch.cat([noise, noise_of(lambda fn: fn, torch.ones(8), seed=1)])
     assert (torch.corrcoef(draws) - torch.eye(4)).abs().max() < 0.05
     assert_identical(noise_of(pf.accumulate, list(torch.ones(8).split(3))), noise)
+    assert_identical(noise_of(lambda fn: fn, list(torch.ones(8).split(3)), around=pf.accumulate), noise)
 
 
 RANKS = """
 import torch, purefit as pf
 from tests.helpers import *
 
-def run(wrap, batch):
+def run(wrap, batch, around=lambda fn: fn):
     grad_fn = pf.per_example.add_noise(wrap(pf.per_example.clipped(squared_error, 0.5)), 0.3)
-    return grad_fn(mlp_params(), {}, batch, pf.random.key(0))[0]
+    return around(grad_fn)(mlp_params(), {}, batch, pf.random.key(0))[0]
 
 x, y = examples(7)
 share = [pf.data.shard((x[:3], y[:3])), pf.data.shard((x[3:], y[3:]))]
 assert pf.distributed.world().size == 2
-assert_close(run(lambda fn: pf.all_reduce(pf.accumulate(fn)), share), run(lambda fn: fn, (x, y)))
+spread, whole = lambda fn: pf.all_reduce(pf.accumulate(fn)), run(lambda fn: fn, (x, y))
+assert_close(run(spread, share), whole)
+assert_close(run(lambda fn: fn, share, around=spread), whole)
 """
 
 

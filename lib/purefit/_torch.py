@@ -124,6 +124,21 @@ def set_deterministic(mode: bool, warn_only: bool) -> None:
     torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
 
 
+def graph_compiler(backend: str | Callable[..., Any], options: dict[str, Any] | None) -> Callable[..., Any]:
+    """The function behind a backend of `torch.compile`. `options` are Inductor's."""
+    import torch._dynamo
+
+    found = torch._dynamo.lookup_backend(backend)
+    return found if options is None else functools.partial(found, config_patches=options)
+
+
+def mark_any_length(vector: torch.Tensor) -> None:
+    """Have the graph that is compiled for `vector` serve all lengths."""
+    import torch._dynamo
+
+    torch._dynamo.maybe_mark_dynamic(vector, 0)
+
+
 def has_cpp_compiler() -> bool:
     from torch._inductor import cpp_builder, exc
 
@@ -147,14 +162,25 @@ def compute_scalars_once() -> Any:
     def is_scalar(node: torch.fx.Node) -> bool:
         return isinstance(value := node.meta.get("val"), torch.Tensor) and value.ndim == 0
 
+    def is_column(node: torch.fx.Node) -> bool:
+        """`[n, 1, ...]`, as which `vmap` hands each member's scalar to that member's tensors."""
+        shape = getattr(node.meta.get("val"), "shape", ())
+        return len(shape) > 1 and all(type(size) is int and size == 1 for size in shape[1:])
+
+    def is_small(node: torch.fx.Node) -> bool:
+        if is_column(node) and node.target in (torch.ops.aten.reshape.default, torch.ops.aten.view.default):
+            return is_elementwise(node.all_input_nodes[0])
+        return is_scalar(node) and is_elementwise(node)
+
     def is_elementwise(node: torch.fx.Node) -> bool:
         converts = node.target is torch.ops.prims.convert_element_type.default
         return converts or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
     class ComputeScalarsOnce(CustomGraphPass):
         def __call__(self, graph: torch.fx.Graph) -> None:
-            for node in [node for node in graph.nodes if is_scalar(node) and is_elementwise(node)]:
+            for node in list(filter(is_small, graph.nodes)):
                 readers = [user for user in node.users if is_elementwise(user) and not is_scalar(user)]
+                readers = [user for user in readers if not is_column(user) or is_scalar(node)]
                 if readers:
                     with graph.inserting_after(node):
                         stored = graph.call_function(torch.ops._inductor_test.realize.default, (node,))
@@ -166,6 +192,29 @@ def compute_scalars_once() -> Any:
             return get_hash_for_files((__file__,))
 
     return ComputeScalarsOnce()
+
+
+@functools.cache
+def keep_no_masks() -> Any:
+    """An Inductor pass that has the backward pass compute its booleans again.
+
+    They would be kept from the forward pass, for their small size, but CPU code stores them one at a time.
+    """
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    class KeepNoMasks(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            for node in graph.nodes:
+                is_mask = getattr(node.meta.get("val"), "dtype", None) == torch.bool
+                tags = getattr(node.target, "tags", ())
+                if is_mask and (torch.Tag.pointwise in tags or getattr(node.target, "is_view", False)):
+                    node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+
+        def uuid(self) -> Any:
+            return get_hash_for_files((__file__,))
+
+    return KeepNoMasks()
 
 
 def is_recompile_limit(error: Exception) -> bool:

@@ -1,6 +1,21 @@
 """The public names, as in `import purefit as pf`."""
 
-from purefit import checkpoint, data, distributed, hooks, losses, metrics, nn, optim, random, tree
+from purefit import (
+    checkpoint,
+    data,
+    distributed,
+    hooks,
+    losses,
+    metrics,
+    nn,
+    optim,
+    per_example,
+    random,
+    sweep,
+    tree,
+)
+from purefit.benchmarking import benchmark
+from purefit.checking import check
 from purefit.checkpoint.weights import load_state_dict, load_weights, save_weights, state_dict
 from purefit.distributed import all_reduce
 from purefit.errors import EagerWarning, PurefitError
@@ -23,6 +38,8 @@ __all__ = [
     "TrainState",
     "accumulate",
     "all_reduce",
+    "benchmark",
+    "check",
     "checkpoint",
     "data",
     "distributed",
@@ -43,6 +60,7 @@ __all__ = [
     "nn",
     "normalize_input",
     "optim",
+    "per_example",
     "predict",
     "predictions",
     "random",
@@ -50,6 +68,7 @@ __all__ = [
     "save_weights",
     "state_dict",
     "supervised",
+    "sweep",
     "train",
     "tree",
     "with_precision",

@@ -35,13 +35,15 @@ def gradient(loss_fn: LossFn) -> GradFn:
     def grad_fn(params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
         if torch.compiler.is_compiling() or _torch.inside_transform():
             return _by_transform(loss_fn, params, buffers, batch, key)
+        if stages.layer_runner() is not None:  # compiled code cannot be called from inside torch.func
+            return _by_autograd(loss_fn, params, buffers, batch, key)
         if not refused:
             try:
                 return stages.call(_by_transform, loss_fn, params, buffers, batch, key)
             except RuntimeError as error:
                 if isinstance(error, (PurefitError, torch.OutOfMemoryError)):
                     raise
-        result = autograd.gradient(lambda leaves: checked(loss_fn(leaves, buffers, batch, key)), params)
+        result = _by_autograd(loss_fn, params, buffers, batch, key)
         if not refused:  # only now is it known that the fault was not in the loss
             refused.append(True)
             stages.report_eager("torch.func cannot differentiate the loss, so autograd does")
@@ -76,6 +78,10 @@ def _by_transform(loss_fn: LossFn, params: Tree, buffers: Tree, batch: Any, key:
     return tree.map(lambda place: grads[place], input_places), Loss(value, weight, changed, metrics)
 
 
+def _by_autograd(loss_fn: LossFn, params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
+    return autograd.gradient(lambda leaves: checked(loss_fn(leaves, buffers, batch, key)), params)
+
+
 def _place(tensors: list[Tensor], leaf: Any) -> int:
     if not isinstance(leaf, Tensor):
         raise TypeError(f"parameters and returned buffers must be tensors, not {type(leaf).__name__}")
@@ -103,6 +109,8 @@ def accumulate(grad_fn: GradFn) -> GradFn:
     micro-batch gets a key of its own and the buffers that the one before it left. One of zero weight adds
     nothing. Under `pf.jit` the loop stays in Python around one compiled micro-step.
     """
+    if hasattr(grad_fn, "wrap_inside"):  # noise is added once an update
+        return grad_fn.wrap_inside(accumulate)
 
     def accumulated(params: Tree, buffers: Tree, batch: _MicroBatches, key: Key) -> _Result:
         stages.keep_loop_on_host()
@@ -112,7 +120,9 @@ def accumulate(grad_fn: GradFn) -> GradFn:
             raise ValueError("an accumulating step needs at least one micro-batch")
         grads, summed = tree.map(torch.zeros_like, params), None
         for micro_batch, micro_key in zip(batch, random.split(key, len(batch)), strict=True):
-            grads, loss = stages.call(_micro_step, grad_fn, grads, params, buffers, micro_batch, micro_key)
+            arguments = grad_fn, grads, params, buffers, micro_batch, micro_key
+            by_layer = stages.layer_runner() is not None
+            grads, loss = _micro_step(*arguments, True) if by_layer else stages.call(_micro_step, *arguments)
             buffers = buffers if loss.buffers is None else loss.buffers
             summed = loss if summed is None else summed.plus(loss)
         assert summed is not None
@@ -122,12 +132,15 @@ def accumulate(grad_fn: GradFn) -> GradFn:
 
 
 def _micro_step(
-    grad_fn: GradFn, summed: Tree, params: Tree, buffers: Tree, batch: Any, key: Key
+    grad_fn: GradFn, summed: Tree, params: Tree, buffers: Tree, batch: Any, key: Key, in_place: bool = False
 ) -> tuple[Tree, Loss]:
     grads, loss = grad_fn(params, buffers, batch, key)
     loss = loss.as_tensors()
     counts = torch.as_tensor(loss.weight) != 0
-    summed = tree.map(lambda old, new: old + torch.where(counts, new, 0), summed, grads)
+    if not in_place:
+        summed = tree.map(lambda old, new: old + torch.where(counts, new, 0), summed, grads)
+    elif counts:
+        tree.map(Tensor.add_, summed, grads)
     total = torch.where(counts, loss.total, 0)
     metrics = {
         name: sums if isinstance(sums, Kept) else tree.map(lambda x: torch.where(counts, x, 0), sums)

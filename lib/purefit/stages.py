@@ -1,25 +1,33 @@
 """How a step tells `jit` which of its parts can be compiled on their own.
 
-`jit` compiles a function whole where it can. Where the function loops over micro-batches, or cannot be one
-graph, `jit` runs its Python instead and compiles each *stage* that it calls. Outside `jit`, nothing here
-has any effect.
+`jit` compiles a function whole where it can. Where the function loops over micro-batches, cannot be one
+graph, or is compiled by layer, `jit` runs its Python instead and compiles each *stage* that it calls. Outside
+`jit`, nothing here has any effect.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 from purefit import _torch
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
 class Runner(Protocol):
+    by_layer: bool
+    met_layer: bool
     met_loop: bool
+    consumable: Any  # a state that nothing reads after its update
 
-    def run(self, fn: Callable[..., Result], /, *args: Any) -> Result: ...
+    def run(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result: ...
+
+    def run_rows(self, fn: Callable[..., None], shared: Any, rows: Sequence[Sequence[Tensor]]) -> None: ...
 
     def report_eager(self, reason: str) -> None: ...
 
@@ -27,12 +35,37 @@ class Runner(Protocol):
 runner: ContextVar[Runner | None] = ContextVar("runner", default=None)
 
 
+def _on_host() -> Runner | None:
+    return None if torch.compiler.is_compiling() or _torch.inside_transform() else runner.get()
+
+
 def call(stage: Callable[..., Result], *args: Any) -> Result:
     """Call `stage`, a module-level function: its compiled code is found again by its identity."""
-    if torch.compiler.is_compiling() or _torch.inside_transform():
-        return stage(*args)
-    active = runner.get()
+    active = _on_host()
     return stage(*args) if active is None else active.run(stage, *args)
+
+
+def layer_runner() -> Runner | None:
+    """The runner, if the caller is the Python around layers that it compiles."""
+    active = _on_host()
+    return active if active is not None and active.by_layer else None
+
+
+def repeated(layer: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Mark a pure, module-level function, which `pf.jit(by_layer=True)` compiles once for all its calls.
+
+    It takes its parameters and keys as arguments. Anywhere else, the mark has no effect.
+    """
+
+    @functools.wraps(layer)
+    def marked(*args: Any, **kwargs: Any) -> Result:
+        active = layer_runner()
+        if active is None:
+            return layer(*args, **kwargs)
+        active.met_layer = True
+        return active.run(layer, *args, **kwargs)
+
+    return marked
 
 
 def report_eager(reason: str) -> None:

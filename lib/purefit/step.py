@@ -1,15 +1,16 @@
 """The training state, and the pure function that advances it by one batch."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from purefit import optim, random, stages, tree
+from purefit import descent, random, stages, tree
 from purefit.gradients import GradFn
 from purefit.losses import Loss
-from purefit.optim import Optimizer
+from purefit.optim.base import Elementwise, Optimizer
 from purefit.random import Key
 from purefit.tree import Tree
 
@@ -79,13 +80,23 @@ def make_train_step(grad_fn: GradFn, optimizer: Optimizer, *, log_sums: bool = F
         if isinstance(result, (Loss, Tensor)):
             raise TypeError("make_train_step takes a gradient function: pass pf.gradient(loss_fn)")
         grads, loss = result
-        state, logs = stages.call(_update, optimizer, state, grads, loss, keys[0])
-        return state, {
-            **logs,
-            "sums": Loss(loss.total, loss.weight, {}, loss.metrics or {}),
-        } if log_sums else logs
+        runner = stages.layer_runner()
+        if runner is not None and isinstance(optimizer, Elementwise):
+            loss = Loss(*tree.copy(loss[:2]), loss.buffers, tree.copy(loss.metrics))  # it may be a parameter
+            by_leaf = functools.partial(descent.descend_by_leaf, runner, state is runner.consumable)
+            state, logs = _update(optimizer, state, grads, loss, keys[0], by_leaf)
+        else:
+            state, logs = stages.call(_update, optimizer, state, grads, loss, keys[0])
+        if log_sums:
+            logs = {**logs, "sums": Loss(loss.total, loss.weight, {}, loss.metrics or {})}
+        return state, logs
 
     return train_step
+
+
+def is_plain_step(fn: Callable[..., Any]) -> bool:
+    """Whether `make_train_step` made `fn`, which so reads its state for the last time in the update."""
+    return any(getattr(fn, "__code__", fn) is code for code in make_train_step.__code__.co_consts)
 
 
 def step_gradients(grad_fn: GradFn, state: TrainState, batch: Any) -> Tree:
@@ -95,27 +106,26 @@ def step_gradients(grad_fn: GradFn, state: TrainState, batch: Any) -> Tree:
 
 
 def _update(
-    optimizer: Optimizer, state: TrainState, grads: Tree, loss: Loss, next_key: Key
+    optimizer: Optimizer,
+    state: TrainState,
+    grads: Tree,
+    loss: Loss,
+    next_key: Key,
+    descend: Callable[..., descent.Descent] = descent.descend,
 ) -> tuple[TrainState, Logs]:
     loss = loss.as_tensors()
-    weight = torch.as_tensor(loss.weight)
+    weight, mean = torch.as_tensor(loss.weight), loss.value
     scale = loss.per_weight(torch.ones_like(weight))
-    grads = tree.map(lambda grad: grad * scale, grads)
-    grad_norm = torch.where(weight != 0, tree.norm(grads), 0)
+    grad_norm = torch.where(weight != 0, tree.norm(grads) * scale.abs(), 0)
     finite = grad_norm.isfinite() & weight.isfinite()
     accepted = finite & (weight != 0)
 
-    updates, opt_state = optimizer.update(grads, state.opt_state, state.params, loss=loss.value)
-    new_state = TrainState(
-        step=state.step + 1,
-        params=tree.where(accepted, optim.apply_updates(state.params, updates), state.params),
-        buffers=state.buffers if loss.buffers is None else tree.where(accepted, loss.buffers, state.buffers),
-        opt_state=tree.where(accepted, opt_state, state.opt_state),
-        key=next_key.clone(),
-    )
+    buffers = state.buffers if loss.buffers is None else tree.where(accepted, loss.buffers, state.buffers)
+    verdict = descent.Verdict(scale, accepted, mean)
+    params, opt_state, settings = descend(optimizer, state.params, state.opt_state, grads, verdict)
+    new_state = TrainState(state.step + 1, params, buffers, opt_state, next_key.clone())
 
-    logs = {"loss": loss.value, "weight": weight, "grad_norm": grad_norm, "nonfinite": ~finite}
-    settings = optim.hyperparameters(opt_state)
+    logs = {"loss": mean, "weight": weight, "grad_norm": grad_norm, "nonfinite": ~finite}
     if "learning_rate" in settings:
         logs["learning_rate"] = settings["learning_rate"].clone()
     for name, value in loss.metric_values().items():

@@ -125,7 +125,8 @@ def _inspect(flags: options.Inspect) -> None:
     newest = pf.checkpoint.read(flags.run_dir)
     print(f"the newest whole one is step {newest.step}")
     for path, value in history.scalars(_last_report(newest.extras)).items():
-        print(printable(f"{path} = {float(value):.6g}"))
+        numbers = torch.as_tensor(value, dtype=torch.float64).flatten().tolist()  # a sweep has several
+        print(printable(f"{path} = " + " ".join(f"{number:.6g}" for number in numbers)))
     tensors = {printable(path): x for path, x in newest.leaves.items() if isinstance(x, torch.Tensor)}
     params = {path.removeprefix("params."): x for path, x in tensors.items() if path.startswith("params.")}
     print()

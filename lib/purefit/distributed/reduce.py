@@ -34,6 +34,8 @@ def all_reduce(grad_fn: GradFn) -> GradFn:
     rank, size = world()
     if size == 1:
         return grad_fn
+    if hasattr(grad_fn, "wrap_inside"):  # noise is added once an update
+        return grad_fn.wrap_inside(all_reduce)
 
     def reduced(params: Tree, buffers: Tree, batch: Any, key: Key) -> tuple[Tree, Loss]:
         stages.keep_loop_on_host()

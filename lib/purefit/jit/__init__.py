@@ -7,10 +7,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from purefit import _torch, stages
+from purefit import _torch, stages, tree
+from purefit.errors import ConfigError
 from purefit.jit import donation
 from purefit.jit.compiler import Compiler
 from purefit.jit.determinism import deterministic_kernels
+from purefit.step import is_plain_step
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -20,6 +22,7 @@ def jit(
     fn: Callable[Arguments, Result],
     donate: bool = False,
     *,
+    by_layer: bool = False,
     deterministic: bool = True,
     backend: str | Callable[..., Any] = "inductor",
 ) -> Callable[Arguments, Result]:
@@ -33,11 +36,28 @@ def jit(
         fn: A pure function of trees of tensors.
         donate: Write the new state over the old. `fn` takes the state first, and returns the new one alone
             or first in a tuple. A state that was passed in either keeps its values or raises `DonatedError`.
+        by_layer: Compile each function marked with `pf.nn.repeated`, and the optimizer's update of a leaf,
+            once for all their uses, so that depth adds no compile time. The code between them runs eagerly.
         deterministic: False allows kernels whose results vary from run to run.
         backend: A `torch.compile` backend. "aot_eager" traces the same graphs but generates no code.
     """
-    compiler = Compiler(deterministic=deterministic, backend=backend)
-    run: Callable[..., Any] = functools.partial(compiler.run, donation.in_place(fn) if donate else fn)
+    compiler = Compiler(by_layer=by_layer, deterministic=deterministic, backend=backend)
+    whole, consumes = donation.in_place(fn) if donate else fn, donate and is_plain_step(fn)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not by_layer:
+            return compiler.run(whole, *args, **kwargs)
+        if torch.is_grad_enabled() and any(
+            getattr(x, "requires_grad", 0) for x in tree.leaves((args, kwargs))
+        ):
+            raise ConfigError("no gradient passes through jit(by_layer=True), but an argument requires one")
+        compiler.consumable = args[0] if consumes else None
+        result = whole(*args, **kwargs)
+        if not compiler.met_layer:
+            compiler.report_eager(
+                "by_layer=True met no function marked with pf.nn.repeated, outside vmap and grad"
+            )
+        return result
 
     @functools.wraps(fn, updated=())
     def jitted(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -48,6 +68,7 @@ def jit(
             with deterministic_kernels() if deterministic else nullcontext():
                 return donation.call_donating(run, *args, **kwargs) if donate else run(*args, **kwargs)
         finally:
+            compiler.consumable = None
             stages.runner.reset(token)
 
     return jitted

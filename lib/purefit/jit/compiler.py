@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from purefit import _torch, tree
 from purefit.errors import EagerWarning, RecompileError
+from purefit.jit import replay
 
 Result = TypeVar("Result")
 
@@ -17,8 +18,10 @@ Result = TypeVar("Result")
 class Compiler:
     """The compiled code of one jitted function and of its stages (see `purefit.stages`)."""
 
-    def __init__(self, *, deterministic: bool, backend: str | Callable[..., Any]) -> None:
-        self.met_loop = False
+    def __init__(self, *, by_layer: bool, deterministic: bool, backend: str | Callable[..., Any]) -> None:
+        self.by_layer, self.met_layer, self.met_loop = by_layer, False, False
+        self.consumable: Any = None
+        self._tape: list[replay.GraphCall] | None = None
         self._deterministic = deterministic
         self._backend = backend
         self._callables: dict[Callable[..., Any], Callable[..., Any]] = {}
@@ -51,6 +54,28 @@ class Compiler:
         self._callables[fn] = fn
         return result
 
+    def taped(self, call: Callable[[], Result]) -> tuple[Result, list[replay.GraphCall]]:
+        """The result of `call`, and the calls of graphs that it made on the CPU."""
+        calls = self._tape = []
+        try:
+            return call(), calls
+        finally:
+            self._tape = None
+
+    def run_rows(self, fn: Callable[..., None], shared: Any, rows: Sequence[Sequence[Tensor]]) -> None:
+        """`fn(shared, *row)` for each row of equally long vectors, with one graph for all lengths."""
+        replays: dict[tuple[Any, ...], replay.Replay | None] = {}
+        for row in sorted(rows, key=lambda row: -row[0].numel()):  # the first decides on using threads
+            length = row[0].numel()
+            kind = (min(length, 2), *(vector.dtype for vector in row))  # Dynamo treats 0 and 1 apart
+            if again := replays.get(kind):
+                again([length, *row])
+                continue
+            for vector in row:
+                _torch.mark_any_length(vector)
+            _, calls = self.taped(functools.partial(self.run, fn, shared, *row))
+            replays[kind] = replay.derive(calls, [length, *row], [])
+
     def report_eager(self, reason: str) -> None:
         if not self._warned:
             self._warned = True
@@ -65,12 +90,14 @@ class Compiler:
                 return fn
             options = {
                 "deterministic": self._deterministic,
-                "triton.cudagraphs": on_gpu,
+                "triton.cudagraphs": on_gpu and not self.by_layer,  # a layer's graph has one set of outputs
                 "post_grad_custom_post_pass": _torch.compute_scalars_once(),
                 # Every leaf's update reads the same few scalars. By default the search for fusions tries
                 # 64 partners for each such reader, and takes most of the compile time.
                 "max_fusion_buffer_group_pairwise_attempts": 6,
             }
+            if self.by_layer and not on_gpu:
+                options["joint_custom_post_pass"] = _torch.keep_no_masks()
 
         def jitted(*args: Any, **kwargs: Any) -> Any:
             return fn(*args, **kwargs)
@@ -79,20 +106,22 @@ class Compiler:
         jitted.__code__ = jitted.__code__.replace()
         # With dynamic shapes, a batch's kernel would depend on the batches before it, and a resumed run
         # would round differently.
-        compiled = torch.compile(
-            jitted, fullgraph=True, dynamic=False, backend=self._backend, options=options
-        )
-        return _with_own_outputs(compiled) if on_gpu else compiled
+        compile_whole = functools.partial(torch.compile, jitted, fullgraph=True, dynamic=False)
+        if on_gpu:
+            compiled = compile_whole(backend=self._backend, options=options)
+            return compiled if self.by_layer else _with_own_outputs(compiled)
+        backend = _torch.graph_compiler(self._backend, options)
+        return compile_whole(backend=replay.recording(backend, lambda: self._tape))
 
 
 def _with_own_outputs(compiled: Callable[..., Any]) -> Callable[..., Any]:
     """Copy results out of a CUDA graph's memory, which its next replay overwrites."""
 
-    def replay(*args: Any, **kwargs: Any) -> Any:
+    def copied(*args: Any, **kwargs: Any) -> Any:
         torch.compiler.cudagraph_mark_step_begin()
         return tree.map(lambda x: x.clone() if isinstance(x, Tensor) else x, compiled(*args, **kwargs))
 
-    return replay
+    return copied
 
 
 def _describe(error: Exception) -> str:

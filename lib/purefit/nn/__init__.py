@@ -20,6 +20,7 @@ from purefit.nn.layers import (
     linear,
     sinusoidal_positions,
 )
+from purefit.stages import repeated
 
 __all__ = [
     "Activation",
@@ -36,6 +37,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "project_memory",
+    "repeated",
     "self_attention",
     "sinusoidal_positions",
 ]

@@ -99,7 +99,7 @@ def _merged(sums: Any, counts: Tensor) -> Any:
 def add_noise(grad_fn: GradFn, std: Setting) -> GradFn:
     """A gradient function that adds normal noise, drawn from the key, to each element of the summed gradient.
 
-    Put it outside `pf.accumulate` and `pf.all_reduce`. Then there is one draw an update, the same on every
+    Inside or outside `pf.accumulate` and `pf.all_reduce`, there is one draw an update, the same on every
     rank. The step divides the noise by the weight, with the rest of the sum.
 
     Args:
@@ -116,6 +116,7 @@ def add_noise(grad_fn: GradFn, std: Setting) -> GradFn:
         grads, loss = result
         return stages.call(_noised, grads, std(buffers) if callable(std) else std, key), loss
 
+    vars(noisy)["wrap_inside"] = lambda wrapper: add_noise(wrapper(grad_fn), std)
     return noisy
 
 

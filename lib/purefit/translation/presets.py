@@ -45,9 +45,10 @@ PRESETS = {
     "multi30k-quick": _QUICK,
     "multi30k": replace(
         _QUICK,
-        model=replace(_QUICK.model, dropout=0.2),
-        steps=12_000,
-        warmup_steps=800,
+        model=replace(_QUICK.model, encoder_layers=4, decoder_layers=4, feed_forward=384, dropout=0.3),
+        steps=13_000,
+        batch_tokens=4096,
+        warmup_steps=2000,
         weight_decay=0.1,
         average_decay=0.999,
         length_penalty=1.3,

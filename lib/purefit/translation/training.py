@@ -47,6 +47,11 @@ def make_step(config: TrainConfig) -> TrainStep:
     return pf.make_train_step(pf.all_reduce(grad_fn), make_optimizer(config))
 
 
+def compiled_step(config: TrainConfig, device: torch.device | str) -> TrainStep:
+    """The step as `train` runs it. A CPU loses nothing to Python between layers; a GPU needs one graph."""
+    return pf.jit(make_step(config), donate=True, by_layer=torch.device(device).type == "cpu")
+
+
 def first_state(
     config: TrainConfig, device: torch.device | str = "cpu", params: Params | None = None
 ) -> pf.TrainState:
@@ -109,7 +114,7 @@ def train(
         report(f"{size}, {config.precision} on {device}")
 
         states = pf.train(
-            pf.jit(make_step(config), donate=True) if compile else make_step(config),
+            compiled_step(config, device) if compile else make_step(config),
             state,
             batches,
             config.steps,

@@ -59,105 +59,108 @@ class _Residual(NamedTuple):
         return self.leave(block, x, nn.feed_forward(block, self.enter(block, x), self.config.activation))
 
 
-def _embed(params: Params, tokens: Tensor, positions: Tensor, residual: _Residual) -> Tensor:
-    table = params["embedding"]
+def _embed(table: Tensor, rows: Rows, residual: _Residual) -> Tensor:
     width = table.shape[-1]
-    x = functional.embedding(tokens, table) * width**0.5
-    return residual.drop(x + nn.sinusoidal_positions(positions, width, table.dtype))
+    x = functional.embedding(rows.tokens, table) * width**0.5
+    return residual.drop(x + nn.sinusoidal_positions(rows.positions, width, table.dtype))
 
 
 def _same_sentence(queries: Rows, keys: Rows) -> Tensor:
     return queries.sentences[:, :, None] == keys.sentences[:, None, :]  # [rows, queries, keys]
 
 
-def _encode(params: Params, source: Rows, residual: _Residual) -> list[KeysValues]:
-    """The source as each decoder layer reads it."""
-    heads, mask = residual.config.heads, _same_sentence(source, source)
-    x = _embed(params, source.tokens, source.positions, residual)
-    for layer in params["encoder"]["layers"]:
-        block = layer["self_attention"]
-        x = residual.leave(block, x, nn.self_attention(block, residual.enter(block, x), heads, mask)[0])
-        x = residual.feed_forward(layer["feed_forward"], x)
-    x = residual.enter(params["encoder"], x)
-    return [nn.project_memory(layer["cross_attention"], x, heads) for layer in params["decoder"]["layers"]]
+def _residual(config: ModelConfig, keys: Key | None) -> _Residual:
+    return _Residual(config, [] if keys is None else list(keys))
 
 
-class Cache(NamedTuple):
-    """What the decoder reads beside its input."""
+@nn.repeated
+def _embed_both(
+    table: Tensor, config: ModelConfig, source: Rows, target: Rows, keys: Key | None
+) -> tuple[Tensor, Tensor]:
+    residual = _residual(config, keys)
+    return _embed(table, source, residual), _embed(table, target, residual)
 
-    memory: list[KeysValues]  # for each layer, [sentences, heads, source length, width / heads]
-    memory_mask: Tensor  # [sentences, 1 or target length, source length]
-    past: list[KeysValues] | None  # for each layer, [sentences · beams, heads, tokens so far, width / heads]
+
+@nn.repeated
+def _encoder_layer(layer: Params, config: ModelConfig, x: Tensor, source: Rows, keys: Key | None) -> Tensor:
+    residual, block = _residual(config, keys), layer["self_attention"]
+    mask = _same_sentence(source, source)
+    x = residual.leave(block, x, nn.self_attention(block, residual.enter(block, x), config.heads, mask)[0])
+    return residual.feed_forward(layer["feed_forward"], x)
 
 
-def _decode(
-    params: Params, x: Tensor, mask: Tensor | None, cache: Cache, residual: _Residual
-) -> tuple[Tensor, Cache]:
-    past = []
+@nn.repeated
+def _decoder_layer(
+    layer: Params,
+    config: ModelConfig,
+    x: Tensor,
+    memory: Tensor,
+    source: Rows,
+    target: Rows,
+    keys: Key | None,
+) -> Tensor:
+    residual, block = _residual(config, keys), layer["self_attention"]
+    mask = _same_sentence(target, target) & (target.positions[:, :, None] >= target.positions[:, None, :])
+    x = residual.leave(block, x, nn.self_attention(block, residual.enter(block, x), config.heads, mask)[0])
+
+    block = layer["cross_attention"]
+    read, mask = nn.project_memory(block, memory, config.heads), _same_sentence(target, source)
+    x = residual.leave(block, x, nn.cross_attention(block, residual.enter(block, x), read, mask))
+    return residual.feed_forward(layer["feed_forward"], x)
+
+
+def _logits(norm: Params | None, table: Tensor, x: Tensor) -> Tensor:
+    return functional.linear(x if norm is None else nn.layer_norm(norm, x), table)
+
+
+@nn.repeated
+def _output_loss(norm: Params | None, table: Tensor, x: Tensor, labels: Tensor, smoothing: float) -> Loss:
+    return losses.cross_entropy(_logits(norm, table, x), labels, label_smoothing=smoothing, ignore_index=PAD)
+
+
+def _memory(encoder: Params, config: ModelConfig, x: Tensor, source: Rows, keys: Key | None) -> Tensor:
+    for index, layer in enumerate(encoder["layers"]):
+        x = _encoder_layer(layer, config, x, source, _layer_keys(keys, index, 2))
+    return nn.layer_norm(encoder["norm"], x) if config.norm == "pre" else x
+
+
+def _layer_keys(keys: Key | None, index: int, count: int) -> Key | None:
+    return None if keys is None else keys[len(keys) - count * (index + 1) : len(keys) - count * index]
+
+
+def _hidden(params: Params, config: ModelConfig, source: Rows, target: Rows, key: Key | None) -> Tensor:
+    embedding_keys = encoder_keys = decoder_keys = None
+    if key is not None:  # they are used from the last to the first
+        middle = 3 * config.decoder_layers
+        keys = random.split(key, middle + 2 * config.encoder_layers + 2)
+        embedding_keys = keys[middle :: 2 * config.encoder_layers + 1]
+        encoder_keys, decoder_keys = keys[middle + 1 : -1], keys[:middle]
+    x, y = _embed_both(params["embedding"], config, source, target, embedding_keys)
+    memory = _memory(params["encoder"], config, x, source, encoder_keys)
     for index, layer in enumerate(params["decoder"]["layers"]):
-        block, before = layer["self_attention"], cache.past[index] if cache.past else None
-        branch, seen = nn.self_attention(block, residual.enter(block, x), residual.config.heads, mask, before)
-        past.append(seen)
-        x = residual.leave(block, x, branch)
-
-        block = layer["cross_attention"]
-        # A sentence's beams query its memory side by side, so that the memory is never copied for them.
-        queries = residual.enter(block, x).reshape(len(cache.memory_mask), -1, x.shape[-1])
-        branch = nn.cross_attention(block, queries, cache.memory[index], cache.memory_mask)
-        x = residual.leave(block, x, branch.reshape(x.shape))
-        x = residual.feed_forward(layer["feed_forward"], x)
-    logits = functional.linear(residual.enter(params["decoder"], x), params["embedding"])
-    return logits, Cache(cache.memory, cache.memory_mask, past)
+        y = _decoder_layer(layer, config, y, memory, source, target, _layer_keys(decoder_keys, index, 3))
+    return y
 
 
 def apply(params: Params, config: ModelConfig, source: Rows, target: Rows, key: Key | None = None) -> Tensor:
     """Logits `[rows, target length, vocabulary]` of each next token. With a `key`, dropout is on."""
-    dropouts = 2 + 2 * config.encoder_layers + 3 * config.decoder_layers
-    residual = _Residual(config, [] if key is None else list(random.split(key, dropouts)))
-    cache = Cache(_encode(params, source, residual), _same_sentence(target, source), None)
-    earlier = target.positions[:, :, None] >= target.positions[:, None, :]
-    x = _embed(params, target.tokens, target.positions, residual)
-    return _decode(params, x, _same_sentence(target, target) & earlier, cache, residual)[0]
+    hidden = _hidden(params, config, source, target, key)
+    return _logits(params["decoder"].get("norm"), params["embedding"], hidden)
 
 
 def make_loss(config: ModelConfig, label_smoothing: float = 0.0, *, train: bool = True) -> LossFn:
     """The loss function of a `Batch`: cross-entropy, summed over the target tokens that are not padding."""
 
     def loss_fn(params: Params, buffers: Tree, batch: Batch, key: Key) -> Loss:
-        logits = apply(params, config, batch.source, batch.target, key if train else None)
-        return losses.cross_entropy(logits, batch.labels, label_smoothing=label_smoothing, ignore_index=PAD)
+        hidden = _hidden(params, config, batch.source, batch.target, key if train else None)
+        norm = params["decoder"].get("norm")
+        return _output_loss(norm, params["embedding"], hidden, batch.labels, label_smoothing)
 
     return loss_fn
 
 
 def encode(params: Params, config: ModelConfig, source: Rows) -> list[KeysValues]:
     """The source as each decoder layer reads it, with dropout off."""
-    return _encode(params, source, _Residual(config, []))
-
-
-def start_decoding(params: Params, config: ModelConfig, source: Rows) -> Cache:
-    """Encode `source`, which has one sentence in each row."""
-    memory = _encode(params, source, _Residual(config, []))
-    memory = [(keys.contiguous(), values.contiguous()) for keys, values in memory]
-    return Cache(memory, (source.sentences != 0)[:, None, :], None)
-
-
-def decode_next(params: Params, config: ModelConfig, cache: Cache, tokens: Tensor) -> tuple[Tensor, Cache]:
-    """Read one more token `[sentences, beams]`, and give the logits `[sentences, beams, vocabulary]`."""
-    residual = _Residual(config, [])
-    position = tokens.new_full((), cache.past[0][0].shape[-2] if cache.past else 0)
-    x = _embed(params, tokens.reshape(-1, 1), position, residual)
-    logits, cache = _decode(params, x, None, cache, residual)
-    return logits.reshape(*tokens.shape, -1), cache
-
-
-def select(cache: Cache, sentences: Tensor, beams: Tensor) -> Cache:
-    """Go on with these `sentences` `[n]` alone, in order, and for each with these `beams` `[n, width]`."""
-    assert cache.past is not None
-    count = len(cache.memory_mask)
-    rows = (sentences[:, None] * (len(cache.past[0][0]) // count) + beams).flatten()
-    past = [(keys.index_select(0, rows), values.index_select(0, rows)) for keys, values in cache.past]
-    if len(sentences) == count:
-        return cache._replace(past=past)
-    memory = [(keys[sentences], values[sentences]) for keys, values in cache.memory]
-    return Cache(memory, cache.memory_mask[sentences], past)
+    x = _embed(params["embedding"], source, _Residual(config, []))
+    memory, layers = _memory(params["encoder"], config, x, source, None), params["decoder"]["layers"]
+    return [nn.project_memory(layer["cross_attention"], memory, config.heads) for layer in layers]

@@ -1,0 +1,97 @@
+"""The optimizer's part of a step: on whole trees, or leaf by leaf with one compiled kernel."""
+
+import functools
+from typing import Any, NamedTuple
+
+import optree
+import torch
+from torch import Tensor
+
+from purefit import optim, tree
+from purefit.optim import Optimizer
+from purefit.stages import Runner
+from purefit.tree import Tree
+
+
+class Verdict(NamedTuple):
+    """What the step has found out about a batch."""
+
+    scale: Tensor  # from the gradient of the total to that of the mean
+    accepted: Tensor
+    loss: Tensor
+
+
+class Descent(NamedTuple):
+    params: Tree
+    opt_state: Tree
+    settings: dict[str, Tensor]  # the update's hyper-parameters, also if it was not accepted
+
+
+def descend(optimizer: Optimizer, params: Tree, opt_state: Tree, grads: Tree, verdict: Verdict) -> Descent:
+    """Run the optimizer, and keep its results if the batch is accepted."""
+    grads = tree.map(lambda grad: grad * verdict.scale, grads)
+    updates, proposed = optimizer.update(grads, opt_state, params, loss=verdict.loss)
+    return Descent(
+        tree.where(verdict.accepted, optim.apply_updates(params, updates), params),
+        tree.where(verdict.accepted, proposed, opt_state),
+        optim.hyperparameters(proposed),
+    )
+
+
+def descend_by_leaf(
+    runner: Runner,
+    overwrite: bool,
+    optimizer: Optimizer,
+    params: Tree,
+    opt_state: Tree,
+    grads: Tree,
+    verdict: Verdict,
+) -> Descent:
+    """`descend` for an elementwise optimizer. It takes as long to compile for any number of leaves."""
+    structure, places = _layout(optimizer)
+    parts = structure.flatten_up_to(opt_state)
+    if verdict.accepted:
+        rows: list[list[Tensor]] = []
+
+        def enlist(grad: Tensor, *held: Tensor) -> None:
+            rows.append([leaf.reshape(-1).detach() for leaf in (grad.contiguous(), *held)])
+
+        def writable(leaf: Tensor) -> Tensor:
+            return leaf.contiguous() if overwrite else leaf.clone(memory_format=torch.contiguous_format)
+
+        params = tree.map(writable, params)
+        parts = [tree.map(writable, part) if place in places else part for place, part in enumerate(parts)]
+        tree.map(enlist, grads, params, *(parts[place] for place in places))
+        numbers = structure.unflatten(range(len(parts)))
+        scalars = {place: part for place, part in enumerate(parts) if place not in places}
+        runner.run_rows(_descend_in_place, (optimizer, numbers, scalars, places, verdict), rows)
+
+    # Counts and schedules advance as they would for a leaf with no elements.
+    nothing = verdict.scale.new_empty(0)
+    hollow = structure.unflatten([nothing if place in places else part for place, part in enumerate(parts)])
+    _, advanced, settings = descend(optimizer, nothing, hollow, nothing, verdict)
+    merged = [parts[place] if place in places else x for place, x in enumerate(tree.leaves(advanced))]
+    return Descent(params, structure.unflatten(merged), settings)
+
+
+@functools.lru_cache(16)
+def _layout(optimizer: Optimizer) -> tuple[optree.PyTreeSpec, list[int]]:
+    """The form of the optimizer's state for one leaf, and which of its parts are as large as that leaf."""
+    leaves, structure = optree.tree_flatten(optimizer.init(torch.empty(0)))
+    return structure, [place for place, leaf in enumerate(leaves) if leaf.numel() == 0]
+
+
+def _descend_in_place(shared: Any, grad: Tensor, param: Tensor, *slots: Tensor) -> None:
+    optimizer, numbers, scalars, places, verdict = shared
+    state = tree.map(lambda place: slots[places.index(place)] if place in places else scalars[place], numbers)
+    update, new_state = optimizer.update(grad * verdict.scale, state, param, loss=verdict.loss)
+    writes = [(param, param + update)]
+    tree.map(
+        lambda place, old, new: writes.append((old, new)) if place in places else None,
+        numbers,
+        state,
+        new_state,
+    )
+    # All is computed before anything is written: an update may be one of the old tensors.
+    for old, new in [(old, new.clone()) for old, new in writes]:
+        old.copy_(new)
