@@ -3,8 +3,10 @@
 import functools
 import re
 import traceback
-from collections.abc import Callable
-from typing import Any, TypeVar
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -26,6 +28,19 @@ def inside_transform() -> bool:
 def inside_vmap() -> bool:
     levels = torch._C._functorch.get_interpreter_stack() or []
     return any(level.key() == torch._C._functorch.TransformType.Vmap for level in levels)
+
+
+def is_free_to_read(tensor: torch.Tensor) -> bool:
+    """Whether Python can have the value of `tensor` with no wait, and no trace or transform misses it."""
+    if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or not tensor.is_cpu:
+        return False
+    return not (inside_transform() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    shared = torch.nn.modules.module
+    own = module._forward_hooks or module._forward_pre_hooks
+    return bool(own or shared._global_forward_hooks or shared._global_forward_pre_hooks)
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
@@ -124,12 +139,45 @@ def set_deterministic(mode: bool, warn_only: bool) -> None:
     torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
 
 
-def graph_compiler(backend: str | Callable[..., Any], options: dict[str, Any] | None) -> Callable[..., Any]:
-    """The function behind a backend of `torch.compile`. `options` are Inductor's."""
-    import torch._dynamo
+class GeneratedCall(NamedTuple):
+    code: Callable[[list[Any]], Any]
+    arguments: list[Any]
+    results: Any
 
-    found = torch._dynamo.lookup_backend(backend)
-    return found if options is None else functools.partial(found, config_patches=options)
+
+@contextmanager
+def generated_calls() -> Iterator[list[GeneratedCall]]:
+    """A list that fills with the calls of Inductor's generated code."""
+    from torch._inductor.output_code import CompiledFxGraph
+
+    calls: list[GeneratedCall] = []
+    call = CompiledFxGraph.__call__
+
+    def noted(self: Any, inputs: Any) -> Any:
+        arguments = list(inputs)  # the code empties its list
+        calls.append(GeneratedCall(self.current_callable, arguments, call(self, inputs)))
+        return calls[-1].results
+
+    CompiledFxGraph.__call__ = noted  # type: ignore[method-assign]
+    try:
+        yield calls
+    finally:
+        CompiledFxGraph.__call__ = call  # type: ignore[method-assign]
+
+
+def new_buffer(*form: Any) -> torch.Tensor:
+    """What generated code allocates for a size, a stride and a dtype."""
+    return torch._C._dynamo.guards._empty_strided_cpu(*form)  # type: ignore[attr-defined]
+
+
+def with_allocator(code: Any, allocate: Callable[..., Any]) -> Callable[[list[Any]], Any]:
+    """Generated CPU code that calls `allocate` for `new_buffer`, and checks no strides."""
+    function = getattr(code, "__func__", code)
+    if "empty_strided_cpu" not in getattr(function, "__globals__", ()):
+        return code
+    names = {"empty_strided_cpu": allocate, "assert_size_stride": lambda *form: None}
+    changed = types.FunctionType(function.__code__, function.__globals__ | names)
+    return changed if function is code else types.MethodType(changed, code.__self__)
 
 
 def mark_any_length(vector: torch.Tensor) -> None:

@@ -73,7 +73,7 @@ def _backward(total: Tensor, inputs: list[Tensor], calls: _Calls) -> None:
                 for setup in setups:
                     stack.enter_context(setup())
 
-    for node in nodes:
+    for node in nodes if calls else ():
         number = _torch.node_number(node)
         if setups := [setup for numbers, setup in calls if number in numbers]:
             node.register_prehook(functools.partial(hold, setups))

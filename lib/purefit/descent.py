@@ -7,7 +7,7 @@ import optree
 import torch
 from torch import Tensor
 
-from purefit import optim, tree
+from purefit import _torch, optim, tree
 from purefit.optim import Optimizer
 from purefit.stages import Runner
 from purefit.tree import Tree
@@ -31,11 +31,21 @@ def descend(optimizer: Optimizer, params: Tree, opt_state: Tree, grads: Tree, ve
     """Run the optimizer, and keep its results if the batch is accepted."""
     grads = tree.map(lambda grad: grad * verdict.scale, grads)
     updates, proposed = optimizer.update(grads, opt_state, params, loss=verdict.loss)
-    return Descent(
-        tree.where(verdict.accepted, optim.apply_updates(params, updates), params),
-        tree.where(verdict.accepted, proposed, opt_state),
-        optim.hyperparameters(proposed),
-    )
+    old, new = (params, opt_state), (optim.apply_updates(params, updates), proposed)
+    params, opt_state = _chosen(verdict.accepted, new, old)
+    return Descent(params, opt_state, optim.hyperparameters(proposed))
+
+
+def _chosen(accepted: Tensor, new: Tree, old: Tree) -> Tree:
+    """`tree.where`, without a pass over the leaves if Python can decide."""
+    if not _torch.is_free_to_read(accepted):
+        return tree.where(accepted, new, old)
+
+    def same_form(before: Tensor, after: Tensor) -> Tensor:
+        fits = after.dtype is before.dtype and after.shape == before.shape
+        return after if fits else tree.where(accepted, after, before)
+
+    return tree.map(same_form, old, new) if accepted else old
 
 
 def descend_by_leaf(

@@ -19,11 +19,12 @@ _MicroBatches: TypeAlias = Sequence[Any]
 GradFn: TypeAlias = Callable[[Tree, Tree, Any, Key], _Result]
 
 
-def gradient(loss_fn: LossFn) -> GradFn:
+def gradient(loss_fn: LossFn, *, differentiable: bool = True) -> GradFn:
     """The gradient function of a loss function. A parameter that the loss never uses gets zeros.
 
     It uses `torch.func.grad`. For code which that refuses, such as activation checkpointing, packed
     sequences or an old-style `autograd.Function`, it turns to autograd, which cannot be compiled or vmapped.
+    With `differentiable=False`, eager calls use autograd, which is faster, and give results without a graph.
 
     >>> grad_fn = gradient(lambda params, buffers, x, key: Loss((params["w"] * x).sum(), len(x)))
     >>> grads, loss = grad_fn({"w": torch.tensor(2.0)}, {}, torch.tensor([1.0, 3.0]), random.key(0))
@@ -35,7 +36,8 @@ def gradient(loss_fn: LossFn) -> GradFn:
     def grad_fn(params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
         if torch.compiler.is_compiling() or _torch.inside_transform():
             return _by_transform(loss_fn, params, buffers, batch, key)
-        if stages.layer_runner() is not None:  # compiled code cannot be called from inside torch.func
+        # Compiled layers cannot be called from inside torch.func.
+        if stages.layer_runner() is not None or not (differentiable or stages.runner.get()):
             return _by_autograd(loss_fn, params, buffers, batch, key)
         if not refused:
             try:

@@ -129,7 +129,7 @@ LossFn: TypeAlias = Callable[[Tree, Tree, Any, Key], Loss]
 
 
 def _widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.dtype is torch.float32 else x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _like(reference: Tensor, value: Tensor | float) -> Tensor:

@@ -142,7 +142,8 @@ def take(batch: Any, rows: Tensor, size: int) -> Any:
         if isinstance(part, Tensor) and part.shape[:1] == (size,):
             return part.detach().index_select(0, rows.to(part.device))
         if isinstance(part, np.ndarray) and part.shape[:1] == (size,):
-            return map_tensors(lambda tensor: tensor, part[rows.numpy()])
+            picked = part[rows.numpy()]
+            return from_numpy(picked) if picked.dtype.kind in "biufc" else picked
         if _is_text_column(part) and len(part) == size:
             return [part[row] for row in rows.tolist()]
         return part

@@ -13,12 +13,14 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from purefit import _torch
 from purefit.errors import ConfigError
 
 Key: TypeAlias = Tensor
 Shape: TypeAlias = int | Sequence[int]
 
 _MAX_ELEMENTS = 2**31 - 1
+_FEW_KEYS = 16
 
 
 def _signed(value: int, bits: int) -> int:
@@ -40,6 +42,14 @@ def _mix(x: Tensor) -> Tensor:
     x = _xorshift(x, 30, 64) * _MIX64[0]
     x = _xorshift(x, 27, 64) * _MIX64[1]
     return _xorshift(x, 31, 64)
+
+
+def _mix_number(x: int) -> int:
+    """`_mix` in Python, which is faster than a dozen operations on a tensor."""
+    for shift, multiplier in zip((30, 27, 31), (*_MIX64, 1), strict=True):
+        x %= 2**64
+        x = (x ^ (x >> shift)) * multiplier
+    return _signed(x, 64)
 
 
 def _check(key: Key) -> None:
@@ -64,6 +74,9 @@ def split(key: Key, count: int = 2) -> Tensor:
     False
     """
     _check(key)
+    if 0 < count <= _FEW_KEYS and _torch.is_free_to_read(key):
+        base = _mix_number(int(key) ^ _SPLIT_SALT)
+        return key.new_tensor([_mix_number(base ^ number) for number in range(count)])
     return _mix(_mix(key ^ _SPLIT_SALT) ^ torch.arange(count, device=key.device))
 
 

@@ -82,7 +82,10 @@ def make_train_step(grad_fn: GradFn, optimizer: Optimizer, *, log_sums: bool = F
         grads, loss = result
         runner = stages.layer_runner()
         if runner is not None and isinstance(optimizer, Elementwise):
-            loss = Loss(*tree.copy(loss[:2]), loss.buffers, tree.copy(loss.metrics))  # it may be a parameter
+            total, weight, metrics = tree.copy(
+                (loss.total, loss.weight, loss.metrics)
+            )  # any may be a parameter
+            loss = Loss(total, weight, loss.buffers, metrics)
             by_leaf = functools.partial(descent.descend_by_leaf, runner, state is runner.consumable)
             state, logs = _update(optimizer, state, grads, loss, keys[0], by_leaf)
         else:
@@ -114,11 +117,13 @@ def _update(
     descend: Callable[..., descent.Descent] = descent.descend,
 ) -> tuple[TrainState, Logs]:
     loss = loss.as_tensors()
-    weight, mean = torch.as_tensor(loss.weight), loss.value
-    scale = loss.per_weight(torch.ones_like(weight))
-    grad_norm = torch.where(weight != 0, tree.norm(grads) * scale.abs(), 0)
-    finite = grad_norm.isfinite() & weight.isfinite()
-    accepted = finite & (weight != 0)
+    weight = torch.as_tensor(loss.weight)
+    counts = weight != 0
+    divisor = torch.where(counts, weight, 1)
+    mean, scale = loss.total / divisor, divisor.reciprocal()
+    grad_norm = torch.where(counts, tree.norm(grads) * scale.abs(), 0)
+    finite = (grad_norm + weight).isfinite()
+    accepted = finite & counts
 
     buffers = state.buffers if loss.buffers is None else tree.where(accepted, loss.buffers, state.buffers)
     verdict = descent.Verdict(scale, accepted, mean)

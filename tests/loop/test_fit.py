@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import functools
 import itertools
 import math
 
@@ -203,7 +204,7 @@ def test_skipped_updates_are_reported_and_a_run_of_them_stops():
 @pytest.fixture
 def graphs(monkeypatch):
     found = Graphs()
-    monkeypatch.setattr(compiling, "jit", lambda step, **options: pf.jit(step, backend=found, **options))
+    monkeypatch.setattr(compiling, "Folding", functools.partial(compiling.Folding, backend=found))
     return found
 
 
@@ -224,7 +225,7 @@ def test_a_short_job_is_eager_and_a_long_one_is_compiled_once(graphs):
 
 
 def test_few_steps_of_a_heavy_model_are_compiled_and_ever_new_shapes_are_not(monkeypatch):
-    monkeypatch.setattr(compiling, "jit", lambda step, **options: step)
+    monkeypatch.setattr(compiling, "Folding", lambda step, **options: lambda *args, learn: step(*args))
     heavy = nn.Sequential(nn.Conv1d(1, 256, 1), nn.Conv1d(256, 256, 3), nn.AdaptiveAvgPool1d(1), nn.Flatten())
     batch = torch.ones(8, 1, 512), torch.zeros(8, dtype=torch.int64)
     assert fit(heavy, data=[batch], steps=2000, steps_per_epoch=99, hooks=[stop_at(5)]).compiled

@@ -30,6 +30,7 @@ class Batches:
         describe: Gives what decides the batches, as JSON values. A run folder refuses other data by it.
         indices: `(epoch, index in the epoch) -> which examples those are`, where that is known.
         shuffles: Whether the order changes from epoch to epoch, where that is known.
+        stacked: `(epoch, index, count) -> so many full batches along a new axis`, where that is faster.
     """
 
     load: Callable[[int, int], Any]
@@ -37,6 +38,7 @@ class Batches:
     describe: Callable[[], dict[str, Any]] = dict
     indices: Callable[[int, int], Tensor] | None = None
     shuffles: bool | None = None
+    stacked: Callable[[int, int, int], Any] | None = None
 
     def __getitem__(self, number: int) -> Any:
         if number < 0:
@@ -52,7 +54,7 @@ class Batches:
 
     def map(self, fn: Callable[[Any], Any]) -> "Batches":
         """These batches, each passed through the pure function `fn`."""
-        return dataclasses.replace(self, load=lambda epoch, index: fn(self.load(epoch, index)))
+        return dataclasses.replace(self, load=lambda epoch, index: fn(self.load(epoch, index)), stacked=None)
 
 
 def epoch_orders(size: int, seed: int) -> Callable[[int], Tensor]:
@@ -127,9 +129,13 @@ def batches(
         raise DataError(f"drop_last leaves nothing of {size} examples in batches of {batch_size}")
     order = epoch_orders(size, seed)
 
-    def rows(epoch: int, index: int) -> Tensor:
-        start, stop = index * batch_size, min((index + 1) * batch_size, size)
+    def rows(epoch: int, index: int, count: int = 1) -> Tensor:
+        start, stop = index * batch_size, min((index + count) * batch_size, size)
         return order(epoch)[start:stop] if shuffle else torch.arange(start, stop)
+
+    def stacked(epoch: int, index: int, count: int) -> Tree:
+        block = nested.take(data, rows(epoch, index, count), size)
+        return nested.map_tensors(lambda x: x.unflatten(0, (count, batch_size)), block)
 
     def load(epoch: int, index: int) -> Tree:
         return nested.take(data, rows(epoch, index), size)
@@ -143,4 +149,5 @@ def batches(
         }
         return {"examples": size, "fingerprint": fingerprint(data), **settings}
 
-    return Batches(load, size // batch_size if drop_last else -(-size // batch_size), describe, rows, shuffle)
+    per_epoch = size // batch_size if drop_last else -(-size // batch_size)
+    return Batches(load, per_epoch, describe, rows, shuffle, stacked)

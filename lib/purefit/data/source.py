@@ -73,7 +73,7 @@ class IndexedSource:
     def __init__(self, batches: Batches) -> None:
         self._batches = batches
         self.per_epoch: int | None = batches.per_epoch
-        self.shuffles = batches.shuffles
+        self.shuffles, self.stacked = batches.shuffles, batches.stacked
 
     def read(self, start: Position, marked: bool) -> Iterator[Share]:
         for index in range(start.done, self._batches.per_epoch):

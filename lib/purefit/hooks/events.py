@@ -68,6 +68,16 @@ Hook: TypeAlias = Callable[[Event], Stop | TrainState | None]
 """In answer to training's `BatchEnd` or `EpochEnd`, a hook may also return the state to go on from."""
 
 
+@dataclass(frozen=True)
+class PerEpoch:
+    """A hook that sees no batches. If all hooks are such, `fit` may take many small steps at once."""
+
+    hook: Hook
+
+    def __call__(self, event: Event) -> Stop | TrainState | None:
+        return None if isinstance(event, (BatchStart, BatchEnd)) else self.hook(event)
+
+
 def notify(hooks: Iterable[Hook], event: Event) -> None:
     """Show the hooks an event that takes no answer."""
     for hook in hooks:

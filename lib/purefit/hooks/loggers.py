@@ -11,7 +11,7 @@ import torch
 
 from purefit import distributed, files, tree
 from purefit.errors import ConfigError, import_extra, require_positive
-from purefit.hooks.events import BatchEnd, EpochEnd, Event, Hook, Row, RunEnd, RunStart
+from purefit.hooks.events import BatchEnd, EpochEnd, Event, Hook, PerEpoch, Row, RunEnd, RunStart
 from purefit.tree import Tree
 
 
@@ -31,7 +31,7 @@ def _rewriting(path: str | PathLike[str], render: Callable[[Sequence[Row]], byte
         if isinstance(event, (RunStart, EpochEnd)) and event.history:
             files.write_whole(path, render(event.history))
 
-    return hook
+    return PerEpoch(hook)
 
 
 def csv_log(path: str | PathLike[str]) -> Hook:
@@ -140,4 +140,4 @@ def tensorboard(folder: str | PathLike[str], *, gradients_every: int | None = No
         elif gradients:
             gradients(event)
 
-    return hook
+    return hook if gradients else PerEpoch(hook)

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from purefit import optim
 from purefit.errors import ConfigError, require_positive
-from purefit.hooks.events import EpochEnd, Event, Hook, Row, Stop
+from purefit.hooks.events import EpochEnd, Event, Hook, PerEpoch, Row, Stop
 from purefit.step import TrainState
 
 Mode: TypeAlias = Literal["min", "max"]
@@ -54,7 +54,7 @@ def early_stopping(
         best = best_index(scores(event.history, monitor), better, abs(min_delta))
         return Stop() if len(event.history) - (0 if best is None else best + 1) >= patience else None
 
-    return hook
+    return PerEpoch(hook)
 
 
 def reduce_on_plateau(monitor: str = "val_loss", *, mode: Mode | None = None, **options: Any) -> Hook:
@@ -71,4 +71,4 @@ def reduce_on_plateau(monitor: str = "val_loss", *, mode: Mode | None = None, **
             return None
         return event.state.replace(opt_state=optim.scale_learning_rates(event.state.opt_state, now / before))
 
-    return hook
+    return PerEpoch(hook)

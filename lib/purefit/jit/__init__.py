@@ -2,16 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from purefit import _torch, stages, tree
+from purefit import _torch, tree
 from purefit.errors import ConfigError
 from purefit.jit import donation
 from purefit.jit.compiler import Compiler
-from purefit.jit.determinism import deterministic_kernels
 from purefit.step import is_plain_step
 
 Arguments = ParamSpec("Arguments")
@@ -63,12 +61,7 @@ def jit(
     def jitted(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if torch.compiler.is_compiling() or _torch.inside_transform():
             return fn(*args, **kwargs)
-        token = stages.runner.set(compiler)
-        try:
-            with deterministic_kernels() if deterministic else nullcontext():
-                return donation.call_donating(run, *args, **kwargs) if donate else run(*args, **kwargs)
-        finally:
-            compiler.consumable = None
-            stages.runner.reset(token)
+        with compiler.active():
+            return donation.call_donating(run, *args, **kwargs) if donate else run(*args, **kwargs)
 
     return jitted

@@ -2,15 +2,17 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from purefit import _torch, tree
+from purefit import _torch, stages, tree
 from purefit.errors import EagerWarning, RecompileError
 from purefit.jit import replay
+from purefit.jit.determinism import deterministic_kernels
 
 Result = TypeVar("Result")
 
@@ -21,11 +23,21 @@ class Compiler:
     def __init__(self, *, by_layer: bool, deterministic: bool, backend: str | Callable[..., Any]) -> None:
         self.by_layer, self.met_layer, self.met_loop = by_layer, False, False
         self.consumable: Any = None
-        self._tape: list[replay.GraphCall] | None = None
         self._deterministic = deterministic
         self._backend = backend
         self._callables: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._warned = False
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Have the stages that are called meanwhile come here."""
+        token = stages.runner.set(self)
+        try:
+            with deterministic_kernels() if self._deterministic else nullcontext():
+                yield
+        finally:
+            self.consumable = None
+            stages.runner.reset(token)
 
     def run(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
         if fn not in self._callables:
@@ -54,27 +66,25 @@ class Compiler:
         self._callables[fn] = fn
         return result
 
-    def taped(self, call: Callable[[], Result]) -> tuple[Result, list[replay.GraphCall]]:
-        """The result of `call`, and the calls of graphs that it made on the CPU."""
-        calls = self._tape = []
-        try:
-            return call(), calls
-        finally:
-            self._tape = None
-
     def run_rows(self, fn: Callable[..., None], shared: Any, rows: Sequence[Sequence[Tensor]]) -> None:
-        """`fn(shared, *row)` for each row of equally long vectors, with one graph for all lengths."""
-        replays: dict[tuple[Any, ...], replay.Replay | None] = {}
+        """`fn(shared, *row)` for each row of equally long vectors, with one graph for all lengths.
+
+        `fn` may write to all but the first vector of a row.
+        """
+        replays: dict[tuple[Any, ...], Callable[..., Any]] = {}
         for row in sorted(rows, key=lambda row: -row[0].numel()):  # the first decides on using threads
             length = row[0].numel()
             kind = (min(length, 2), *(vector.dtype for vector in row))  # Dynamo treats 0 and 1 apart
             if again := replays.get(kind):
+                torch.autograd.graph.increment_version(row[1:])
                 again([length, *row])
                 continue
             for vector in row:
                 _torch.mark_any_length(vector)
-            _, calls = self.taped(functools.partial(self.run, fn, shared, *row))
-            replays[kind] = replay.derive(calls, [length, *row], [])
+            with _torch.generated_calls() as calls:
+                self.run(fn, shared, *row)
+            if row[0].is_cpu and (found := replay.derive(calls, [length, *row], [])):
+                replays[kind] = found.function()
 
     def report_eager(self, reason: str) -> None:
         if not self._warned:
@@ -106,12 +116,10 @@ class Compiler:
         jitted.__code__ = jitted.__code__.replace()
         # With dynamic shapes, a batch's kernel would depend on the batches before it, and a resumed run
         # would round differently.
-        compile_whole = functools.partial(torch.compile, jitted, fullgraph=True, dynamic=False)
-        if on_gpu:
-            compiled = compile_whole(backend=self._backend, options=options)
-            return compiled if self.by_layer else _with_own_outputs(compiled)
-        backend = _torch.graph_compiler(self._backend, options)
-        return compile_whole(backend=replay.recording(backend, lambda: self._tape))
+        compiled = torch.compile(
+            jitted, fullgraph=True, dynamic=False, backend=self._backend, options=options
+        )
+        return _with_own_outputs(compiled) if on_gpu and not self.by_layer else compiled
 
 
 def _with_own_outputs(compiled: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from purefit import distributed, nested, tree
-from purefit.jit import jit
 from purefit.jit.determinism import deterministic_kernels
+from purefit.jit.folding import Folding
 from purefit.step import TrainState, TrainStep
 
 _TRIAL_STEPS = 4  # eager, so that mistakes raise their own errors, and the usual shape shows itself
@@ -35,7 +35,8 @@ class AdaptiveStep:
         windows: bool,
     ) -> None:
         """`forward` runs the model on one batch. With `windows`, each step takes a list of batches."""
-        self._eager, self._compiled = step, jit(step, deterministic=deterministic)
+        self._eager, self.compiled = step, Folding(step, deterministic=deterministic)
+        self.wants_to_fold = False
         self._deterministic, self._forced = deterministic, bool(compile)
         self._planned, self._forward, self._windows = planned_steps or 0, forward, windows
         # Plain data, for checkpoints: the forms seen so far, and then the one to compile for.
@@ -49,7 +50,8 @@ class AdaptiveStep:
                 self._consider(state, parts)
             # All ranks go one way, since compiled and eager updates round differently.
             if not distributed.maximum(not all(map(self._is_compiled_for, parts))):
-                return self._compiled(state, batch)
+                return self.compiled(state, batch, learn=self.wants_to_fold)
+        self.compiled.can_fold = False
         with deterministic_kernels() if self._deterministic else nullcontext():
             return self._eager(state, batch)
 
@@ -72,10 +74,13 @@ class AdaptiveStep:
         leaves = len(tree.leaves(state.params))
         cost = _COMPILING + _COMPILING_PER_LEAF * leaves
         saving = _SAVED_PER_STEP + _SAVED_PER_LEAF * leaves
-        if self._planned * len(parts) * saving < cost and self._planned > 100:
-            per_flop = _SAVED_PER_FORWARD_FLOP.get(tree.device(state).type, 0)
+        per_flop, calls = _SAVED_PER_FORWARD_FLOP.get(tree.device(state).type, 0), self._planned * len(parts)
+        # Counting is not worth its time if every parameter could meet every input and still not pay.
+        inputs = sum(part.numel() for part in nested.parts(parts[0]) if isinstance(part, Tensor))
+        most = saving + per_flop * 2 * tree.count(state.params) * max(inputs, 1000)
+        if calls * saving < cost <= calls * most and self._planned > 100:
             saving += per_flop * self._flops(state, parts[0])
-        return self._planned * len(parts) * saving >= cost
+        return calls * saving >= cost
 
     def _flops(self, state: TrainState, batch: Any) -> int:
         if self._forward is None:

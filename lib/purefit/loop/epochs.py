@@ -1,6 +1,7 @@
 """What `fit` does around the steps: epochs, validation, the history, hooks and the best state."""
 
 import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from purefit.hooks import scores
 from purefit.hooks.events import BatchEnd, BatchStart, EpochEnd, EpochStart, Hook, Row, RunStart, Stop, notify
 from purefit.loop import history
 from purefit.loop.compiling import AdaptiveStep
+from purefit.loop.stretch import Stretch
 from purefit.loop.train import Step, Supervisor
 from purefit.losses import Loss
 from purefit.metrics import Tally
@@ -42,6 +44,7 @@ class Epochs(Supervisor):
     position: Position = field(default_factory=Position)
     on_resume: Callable[[int], None] = lambda epochs: None
     steps: int | None = None
+    stretch: Stretch | None = None  # only if nothing looks at single batches
 
     def begin(self, state: TrainState, done: int, saved: Any) -> None:
         self._stopped = False
@@ -84,7 +87,9 @@ class Epochs(Supervisor):
             self._announced = True
             notify(self.hooks, EpochStart("train", epoch))
         notify(self.hooks, BatchStart("train", epoch, number, item.batch))
-        state, logs = step(state, item.batch)
+        state, logs = (
+            step(state, item.batch) if self.stretch is None else self.stretch.step(state, item.batch)
+        )
         logs = dict(logs)
         self._tally.add(_sums(logs.pop("sums", None), logs), logs.get("nonfinite"))
         self._taken, self._skipped = self._taken + 1, self._skipped + logs.get("nonfinite", 0)
@@ -104,6 +109,20 @@ class Epochs(Supervisor):
             self.best = number, tree.copy(state)  # a step of the user's own may donate
         self._new_epoch()
         return state, logs, lambda: row
+
+    def hurry(
+        self, state: TrainState, done: int, most: float
+    ) -> tuple[TrainState, list[bool], Position] | None:
+        if self.stretch is None or not self._taken:
+            return None
+        most = min(most, (self.steps_per_epoch or math.inf) - self._taken - 1)
+        if (taken := self.stretch.take(state, self.position, done, most)) is None:
+            return None
+        state, sums, nonfinite = taken
+        self._tally.add_stacked(sums, nonfinite)
+        self._taken, self._skipped = self._taken + len(nonfinite), self._skipped + nonfinite.sum()
+        self.position = self.position._replace(done=self.position.done + len(nonfinite))
+        return state, nonfinite.tolist(), self.position
 
     def _row(self, state: TrainState, logs: dict[str, Any], epoch: int, number: int) -> Row:
         values = self._tally.values()

@@ -12,10 +12,11 @@ from torch import nn
 from purefit import distributed, optim
 from purefit.checkpoint import Directory
 from purefit.data import kinds
+from purefit.data.source import IndexedSource
 from purefit.errors import ConfigError, RunFolderError, require_positive
 from purefit.gradients import accumulate, gradient
 from purefit.hooks import scores
-from purefit.hooks.events import Hook, RunEnd, notify
+from purefit.hooks.events import Hook, PerEpoch, RunEnd, notify
 from purefit.loop import result
 from purefit.loop.compiling import AdaptiveStep
 from purefit.loop.epochs import Epochs
@@ -24,6 +25,7 @@ from purefit.loop.identity import describe_fit
 from purefit.loop.objective import objective, placed
 from purefit.loop.progress import Progress
 from purefit.loop.result import Run, Sequel
+from purefit.loop.stretch import Stretch
 from purefit.loop.train import train
 from purefit.metrics import MetricSpecs
 from purefit.module import Model, trainable_parameters
@@ -119,11 +121,11 @@ def fit(
     settings = optim.hyperparameters(state.opt_state)
 
     loss_fn = grad_fn = None
+    own_step = step
     if loss is not None:
         loss_fn = objective(model, loss, metrics, precision, count, evaluates=valid is not None)
-        grad_fn = distributed.all_reduce(
-            accumulate(gradient(loss_fn)) if micro_batches > 1 else gradient(loss_fn)
-        )
+        grad_fn = gradient(loss_fn, differentiable=False)
+        grad_fn = distributed.all_reduce(accumulate(grad_fn) if micro_batches > 1 else grad_fn)
     if step is None:
         assert grad_fn is not None
         step = make_train_step(grad_fn, optimizer, log_sums=True)
@@ -144,10 +146,15 @@ def fit(
     mode = scores.direction(monitor or "loss", mode)
 
     with ExitStack() as stack:
-        watchers = [*hooks, stack.enter_context(Progress(planned)).hook] if progress else list(hooks)
+        display = stack.enter_context(Progress(planned)) if progress else None
+        watchers = [*hooks, display.hook] if display else list(hooks)
         supervisor = Epochs(
             adaptive, grad_fn, None, watchers, epochs, steps_per_epoch, monitor, mode, steps=steps
         )
+        unwatched = own_step is None and all(isinstance(hook, PerEpoch) for hook in hooks)
+        alone = micro_batches == 1 and distributed.world().size == 1
+        if unwatched and alone and isinstance(source, IndexedSource) and source.stacked:
+            supervisor.stretch = Stretch(adaptive, source, display)
         if valid is not None:
             assert loss_fn is not None
             validation = Pass(

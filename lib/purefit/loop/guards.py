@@ -25,23 +25,28 @@ class DivergenceWatch:
 
     def add(self, logs: Any, done: int) -> None:
         if isinstance(logs, dict) and "nonfinite" in logs:
-            self._unread.append(logs["nonfinite"])
-            if logs["nonfinite"].is_cpu or len(self._unread) + self.streak >= self._limit:
+            flag = logs["nonfinite"]
+            if flag.is_cpu and flag.ndim == 0:
+                self.add_flags([bool(flag)], done)
+                return
+            self._unread.append(flag)
+            if flag.is_cpu or len(self._unread) + self.streak >= self._limit:
                 self.check(done)
 
     def check(self, done: int) -> None:
-        if not self._unread:
-            return
-        # A vmapped step has a flag for each member, and goes on while any of them is well.
-        flags = torch.stack(self._unread).reshape(len(self._unread), -1).all(1).tolist()
-        self._unread.clear()
-        for flag in flags:
+        unread, self._unread = self._unread, []
+        if unread:  # a vmapped step has a flag for each member, and goes on while any of them is well
+            self.add_flags(torch.stack(unread).reshape(len(unread), -1).all(1).tolist(), done)
+
+    def add_flags(self, flags: list[bool], done: int) -> None:
+        """Those of the steps up to `done`."""
+        for step, flag in enumerate(flags, done - len(flags) + 1):
             self.streak = self.streak + 1 if flag else 0
-        if self.streak >= self._limit:
-            raise DivergedError(
-                f"the gradient was NaN or infinite in {self.streak} steps in a row, up to step {done}. "
-                "Those updates were not applied. Check the data and the loss, or lower the learning rate"
-            )
+            if self.streak >= self._limit:
+                raise DivergedError(
+                    f"the gradient was NaN or infinite in {self.streak} steps in a row, up to step {step}. "
+                    "Those updates were not applied. Check the data and the loss, or lower the learning rate"
+                )
 
 
 class StopRequests:

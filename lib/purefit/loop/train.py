@@ -1,6 +1,7 @@
 """The loop: a fold of a step over batches, as an iterator."""
 
 import itertools
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -36,6 +37,10 @@ class Supervisor:
         """Take step `number`. Gives the state, the logs, and `None` or a function for a history row."""
         state, logs = step(state, item.batch)
         return state, logs, lambda: {**history.scalars(logs), "step": number}
+
+    def hurry(self, state: Tree, done: int, most: float) -> tuple[Tree, list[bool], Position] | None:
+        """Perhaps take up to `most` steps unseen. Gives the state, their `nonfinite` flags, and the place."""
+        return None
 
     def state_dict(self) -> Any:
         return None
@@ -137,6 +142,7 @@ class _Loop:
             watch = guards.DivergenceWatch(self.max_nonfinite, extras.get("nonfinite_streak", 0))
             supervisor.begin(state, done, extras.get("supervisor"))
             first, saved, logs, item = done, done, extras.get("logs"), None
+            differentiated = any(getattr(leaf, "requires_grad", False) for leaf in tree.leaves(state))
 
             def save() -> None:
                 nonlocal saved
@@ -163,6 +169,12 @@ class _Loop:
                     break
                 state, logs, row = supervisor.advance(self.step, state, item := upcoming, done + 1)
                 done += 1
+                if done == first + 1:
+                    grows_graph = any(getattr(leaf, "grad_fn", None) for leaf in tree.leaves(state))
+                if (
+                    grows_graph and not differentiated
+                ):  # the loss closes over a tensor that requires a gradient
+                    state, logs = tree.map(_detached, (state, logs))
                 watch.add(logs, done)
                 if done == first + 1:
                     guards.require_equal_ranks(state)
@@ -178,6 +190,11 @@ class _Loop:
                 if journal is not None and (number := requests.agreed()):
                     settle()
                     requests.obey(number)
+                if hurried := supervisor.hurry(state, done, self._steps_before_a_stop(done)):
+                    state, flags, position = hurried
+                    done += len(flags)
+                    watch.add_flags(flags, done)
+                    items = self._items(done, position, tree.device(state))
             settle()
             if requests.received:
                 requests.obey(requests.received)
@@ -227,9 +244,18 @@ class _Loop:
         )
         return itertools.islice(items, skip, None)
 
+    def _steps_before_a_stop(self, done: int) -> float:
+        """How many steps lie before the next that is saved by its number, or is the last."""
+        to_save = self.save_every - done % self.save_every if self.journal and self.save_every else math.inf
+        return min(to_save, math.inf if self.steps is None else self.steps - done) - 1
+
     def _is_due(self, done: int, journal: Journal) -> bool:
         by_steps = self.save_every is not None and done % self.save_every == 0
         return by_steps or (self.save_minutes is not None and journal.minutes_unsaved() >= self.save_minutes)
+
+
+def _detached(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) and leaf.grad_fn else leaf
 
 
 def _storable(logs: Any) -> Any:

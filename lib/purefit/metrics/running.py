@@ -85,14 +85,26 @@ class Tally:
         elif form != self._form:
             _require_alike(tree.flatten(self._sums()), tree.flatten(sums))
             raise ValueError("a Tally takes the losses of one loss function, whose metrics stay the same")
-        # The empty slice makes `cat` convert each leaf straight to float64.
-        batch = torch.cat([self._flat[:0], *(leaf.reshape(-1) for leaf in leaves)]).detach()
-        void: Any = loss.weight == 0 if skip is None else skip | (loss.weight == 0)
-        self._flat = self._flat + batch.masked_fill_(void, 0)
+        if self._flat.is_cpu and not any(form[1]):  # Python's floats are float64, and quicker for a few
+            if loss.weight and not skip:
+                self._flat = self._flat + self._flat.new_tensor([leaf.item() for leaf in leaves])
+        else:
+            # The empty slice makes `cat` convert each leaf straight to float64.
+            batch = torch.cat([self._flat[:0], *(leaf.reshape(-1) for leaf in leaves)]).detach()
+            void: Any = loss.weight == 0 if skip is None else skip | (loss.weight == 0)
+            self._flat = self._flat + batch.masked_fill_(void, 0)
         if self._collectors and not skip:
             for name, collector in self._collectors.items():
                 for prediction, target in kept[name].pairs:
                     collector.add(prediction, target)
+
+    def add_stacked(self, losses: Loss, skips: Tensor) -> None:
+        """`add` each loss along the first axis, to the same bits. They are like the last, with no `Kept`."""
+        assert self._flat is not None
+        leaves = tree.leaves(Loss(losses.total, losses.weight, None, losses.metrics))
+        rows = torch.cat([leaf.reshape(len(skips), -1).double() for leaf in leaves], 1)
+        rows.masked_fill_((skips | (losses.weight == 0))[:, None], 0)
+        self._flat = torch.cat([self._flat[None], rows]).cumsum(0)[-1].clone()
 
     def _start(self, like: Loss, kept: dict[str, Kept]) -> Tensor:
         self._collectors = {name: pairs.collector() for name, pairs in kept.items()}

@@ -17,6 +17,12 @@ from purefit.random import Key
 
 Leaves = dict[str, Tensor]
 _HOST_RANDOMNESS = "the module draws from Python's or NumPy's global generator"
+# They draw no random numbers, write to no tensor of theirs, and compute nothing again in the backward pass.
+_INERT_LAYERS = (
+    *(nn.Sequential, nn.Identity, nn.Flatten, nn.Linear, nn.Conv1d, nn.Conv2d, nn.LayerNorm),
+    *(nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool2d),
+    *(nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh, nn.Sigmoid, nn.Softmax, nn.LogSoftmax),
+)
 
 
 def from_module(module: nn.Module) -> Model:
@@ -93,6 +99,9 @@ class _ModuleFunction:
         ]
         leaves = {**buffers, **params}
         args, kwargs = tuple(map(_own, args)), {name: _own(x) for name, x in kwargs.items()}
+        if not torch.compiler.is_compiling() and all(map(_is_inert, self.layers)):
+            with self._borrowed(leaves, modes, copy=False):  # the guards below take longer than a small model
+                return self.module(*args, **kwargs), dict(buffers)
         with self._borrowed(leaves, modes), autograd.again_in_backward(lambda: self._borrowed(leaves, modes)):
             with _generators(key), KeyedRandomness(key):
                 output = self.module(*args, **kwargs)
@@ -100,9 +109,9 @@ class _ModuleFunction:
         return output, {**buffers, **changed}
 
     @contextmanager
-    def _borrowed(self, leaves: Leaves, modes: list[bool]) -> Iterator[None]:
+    def _borrowed(self, leaves: Leaves, modes: list[bool], *, copy: bool = True) -> Iterator[None]:
         # A module may write to any of them, as `max_norm` does. The compiler drops the needless copies.
-        copies = {path: leaves[path].clone() for path in self.paths}
+        copies = {path: leaves[path].clone() if copy else leaves[path] for path in self.paths}
         previous = [
             _torch.swap_tensors(layer, {name: path and copies[path] for name, path in slots.items()})
             for layer, slots in zip(self.layers, self.slots, strict=True)
@@ -123,6 +132,10 @@ class _ModuleFunction:
                 _torch.forget_traced_attributes(self.layer_ids)
             else:
                 _restore(self.layers, saved)
+
+
+def _is_inert(layer: nn.Module) -> bool:
+    return type(layer) in _INERT_LAYERS and "forward" not in vars(layer) and not _torch.has_hooks(layer)
 
 
 def _own(argument: Any) -> Any:

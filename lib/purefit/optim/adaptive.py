@@ -11,7 +11,7 @@ from purefit.tree import Tree
 
 def _squares(grads: Tree) -> Tree:
     """`g²` in at least float32: in float16 the square of a small gradient is zero."""
-    return tree.map(lambda grad: grad.to(torch.promote_types(grad.dtype, torch.float32)).square(), grads)
+    return tree.map(lambda grad: (grad if grad.itemsize >= 4 else grad.float()).square(), grads)
 
 
 def _moments(params: Tree) -> State:

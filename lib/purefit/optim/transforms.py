@@ -27,7 +27,7 @@ def zeros(params: Tree) -> Tree:
 def blend(old: Tree, new: Tree, decay: Tensor) -> Tree:
     """`decay · old + (1 - decay) · new`."""
     share = 1 - decay
-    return tree.map(lambda before, now: decay * before + share * now, old, new)
+    return tree.map(lambda before, now: torch.addcmul(decay * before, share, now), old, new)
 
 
 def root_of(square: Tensor) -> Tensor:

@@ -1,0 +1,61 @@
+"""Stretches of small steps that `fit` takes at once, where the loop would cost more than the steps do.
+
+A stretch never holds an epoch's first or last step, or one that is saved. It changes no bit of a run, so
+the clock may decide its length.
+"""
+
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purefit import tree
+from purefit.data.source import IndexedSource, Position
+from purefit.loop.compiling import AdaptiveStep
+from purefit.loop.progress import Progress
+from purefit.losses import Kept, Loss
+from purefit.step import TrainState
+
+_SECONDS = 0.25  # at the pace of a single step; Ctrl-C and the progress bar wait so long at most
+_BYTES = 2**22  # of batches
+_LEAST_STEPS = 8
+
+
+class Stretch:
+    def __init__(self, adaptive: AdaptiveStep, source: IndexedSource, progress: Progress | None) -> None:
+        self._adaptive, self._source, self._progress = adaptive, source, progress
+        self._steps = 0
+
+    def step(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
+        """An ordinary step, which shows how long the next stretch may be."""
+        began = time.perf_counter()
+        state, logs = self._adaptive(state, batch)
+        if self._adaptive.plan["form"] is not None:
+            seconds, parts = max(time.perf_counter() - began, 1e-6), tree.leaves(batch)
+            keeps = any(isinstance(sums, Kept) for sums in logs["sums"].metrics.values())
+            plain = not keeps and all(isinstance(part, Tensor) and part.is_cpu for part in parts)
+            self._steps = plain and int(
+                min(_SECONDS / seconds, _BYTES / max(1, sum(x.nbytes for x in parts)))
+            )
+            self._adaptive.wants_to_fold = self._steps >= _LEAST_STEPS
+        return state, logs
+
+    def take(
+        self, state: TrainState, start: Position, done: int, most: float
+    ) -> tuple[TrainState, Loss, Tensor] | None:
+        """The state after some steps from `start`, with their sums and `nonfinite` flags stacked."""
+        source, compiled = self._source, self._adaptive.compiled
+        assert source.stacked is not None and source.per_epoch is not None
+        count = int(min(most, self._steps, source.per_epoch - start.done - 1))
+        if not compiled.can_fold or count < _LEAST_STEPS:
+            return None
+        batches = source.stacked(start.epoch, start.done, count)
+        folded = compiled.fold(state, batches, lambda logs: (logs["sums"], logs["nonfinite"]))
+        if folded is None:
+            return None
+        state, (sums, nonfinite) = folded
+        if self._progress is not None:
+            total, weight = torch.where(sums.weight != 0, sums.total, 0).sum(), sums.weight.sum()
+            self._progress.update(done + count, {"loss": total / weight, "weight": weight})
+        return state, sums, nonfinite
