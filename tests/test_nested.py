@@ -22,6 +22,12 @@ class Record:
     y: object
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    x: object
+    y: object
+
+
 @dataclasses.dataclass
 class Output(ModelOutput):
     x: object = None
@@ -53,8 +59,10 @@ FORMS = {
     "tuple": lambda x, y: (x, [y]),
     "dict": dict,
     "OrderedDict": collections.OrderedDict,
+    "defaultdict": lambda **parts: collections.defaultdict(list, parts),
     "namedtuple": Pair,
     "dataclass": Record,
+    "slots": Slotted,
     "BatchEncoding": lambda **parts: BatchEncoding(parts),
     "ModelOutput": Output,
 }
@@ -145,6 +153,22 @@ def test_one_graph_serves_every_batch_size(make):
     compiled = torch.compile(mean, backend=(graphs := Graphs()), fullgraph=True, dynamic=True)
     assert [compiled(make(x=torch.ones(size), y=np.ones(size))).item() for size in (3, 5)] == [4, 4]
     assert len(graphs) == 1
+
+
+def test_a_compiled_copy_has_the_attributes_that_are_no_fields():
+    @dataclasses.dataclass
+    class Scaled:
+        x: object
+        scale = 1
+
+        def __post_init__(self):
+            self.scale = 3
+
+    def total(given):
+        copies = nested.map_tensors(torch.neg, [given, Scaled(given.x)])
+        return sum(one.x * one.scale for one in copies) + given.x
+
+    assert torch.compile(total, backend="eager", fullgraph=True)(Scaled(torch.ones(()))) == -5
 
 
 def test_a_packed_sequences_order_moves_with_its_data():

@@ -12,6 +12,8 @@ import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+CHECKPOINT = "tag_activation_checkpoint"  # the name under which a traced `checkpoint` reaches a mode
+
 
 def run_while_tracing(fn: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that it takes to import Dynamo."""
@@ -28,6 +30,20 @@ def inside_transform() -> bool:
 def inside_vmap() -> bool:
     levels = torch._C._functorch.get_interpreter_stack() or []
     return any(level.key() == torch._C._functorch.TransformType.Vmap for level in levels)
+
+
+@run_while_tracing
+def inside_grad() -> bool:
+    levels = torch._C._functorch.get_interpreter_stack() or []
+    return any(level.key() == torch._C._functorch.TransformType.Grad for level in levels)
+
+
+@run_while_tracing
+def inside_traced_checkpoint() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracers = InstructionTranslator.current_tx().output.tracers
+    return any(getattr(tracer.source_target, "__name__", "") == CHECKPOINT for tracer in tracers)
 
 
 def is_free_to_read(tensor: torch.Tensor) -> bool:
@@ -73,6 +89,15 @@ def show_to_modes(pattern: str) -> bool:
     return True
 
 
+def _check_padding_mask(mask: torch.Tensor, length: int, batch_size: int) -> None:
+    if mask.shape[0] != batch_size or mask.shape[1] != length:
+        torch.nn.functional._check_key_padding_mask(mask, length, batch_size)  # type: ignore[attr-defined]
+
+
+# For names in `torch.nn.functional`. Dynamo refuses a check whose message closes over a tensor.
+TRACEABLE_CHECKS = {"_check_key_padding_mask": _check_padding_mask}
+
+
 def unwrap_module(module: torch.nn.Module) -> torch.nn.Module:
     """The module inside the wrappers of `torch.compile`, `DataParallel` and `DistributedDataParallel`."""
     if isinstance(module, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
@@ -112,6 +137,23 @@ def forget_traced_attributes(layer_ids: tuple[int, ...]) -> bool:
         if id(getattr(owner, "value", None)) in layer_ids:
             assignments[owner].clear()
     return True
+
+
+def traced_attributes(owner: Any) -> list[str]:
+    """The names in `vars(owner)`, which the Dynamo of torch 2.11 cannot list."""
+    return _attributes_of_owner().split()
+
+
+@run_while_tracing
+def _attributes_of_owner() -> str:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import DeletedVariable
+
+    output = InstructionTranslator.current_tx().output
+    owner: Any = output.current_tx.symbolic_locals["owner"].realize()  # only constants can be arguments
+    assigned = output.side_effects.store_attr_mutations.get(owner, {})
+    values = getattr(owner.value, "__dict__", {}) | assigned
+    return " ".join(name for name, value in values.items() if type(value) is not DeletedVariable)
 
 
 def may_be_recomputed() -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections import UserDict
+from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 
+from purefit import _torch
 from purefit.errors import DataError
 
 _ROWS = (Tensor, np.ndarray, PackedSequence)
@@ -33,17 +34,32 @@ def map_parts(fn: Callable[..., Any], batch: Any, *others: Any) -> Any:
         values = {name: map_parts(fn, batch[name], *(other[name] for other in others)) for name in batch}
         if type(batch) is dict or not isinstance(batch, (dict, UserDict)):
             return values  # a copy of any other mapping may share its items with the original
-        mapping: Any = copy.copy(batch)  # a subclass's constructor may take anything
+        mapping = _copy(batch)  # a subclass's constructor may take anything
         for name, value in values.items():
             mapping[name] = value
         return mapping
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        record = copy.copy(batch)
+        record = _copy(batch)
         for field in dataclasses.fields(batch):
             group = (getattr(one, field.name) for one in (batch, *others))
             object.__setattr__(record, field.name, map_parts(fn, *group))
         return record
     return fn(batch, *others)
+
+
+def _copy(container: Any) -> Any:
+    """A shallow copy, for the caller to fill with every item or field."""
+    if not torch.compiler.is_compiling():
+        return copy.copy(container)
+    kind = type(container)  # Dynamo follows `copy.copy` only in new releases, and not for slots
+    if kind is OrderedDict or kind is defaultdict:
+        return container.copy()
+    twin = kind.__new__(kind)
+    for name in _torch.traced_attributes(container):
+        object.__setattr__(twin, name, getattr(container, name))
+    if isinstance(container, UserDict):
+        twin.data = {}
+    return twin
 
 
 def _is_text_column(part: Any) -> bool:

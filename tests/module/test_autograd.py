@@ -109,6 +109,34 @@ def test_checkpointed_dropout_is_the_same_under_jit(reentrant):
         assert_close(pf.jit(step, backend="aot_eager")(state, (X, Y)), step(state, (X, Y)))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_a_whole_model_is_the_same_under_jit(reentrant):
+    model = pf.from_module(build(lambda: nn.Sequential(nn.Linear(3, 9), nn.Dropout(), nn.Linear(9, 3))))
+
+    def loss_fn(params, buffers, x, key):
+        x = x + params["2.bias"]
+        y = checkpoint(lambda x: model.apply(params, {}, key, x, train=True)[0], x, use_reentrant=reentrant)
+        return pf.Loss(y.square().sum(), 1)
+
+    grad_fn, arguments = pf.gradient(loss_fn), (model.params, {}, X, KEY)
+    with eager_warnings() as told:
+        assert_close(pf.jit(grad_fn, backend="aot_eager")(*arguments), grad_fn(*arguments))
+    assert len(told) == 1
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_without_a_gradient_a_checkpointed_block_is_compiled_unless_it_draws(train):
+    net = build(lambda: checkpointed(False, 0.5))
+    model = pf.from_module(net)
+
+    def call(params, key):
+        return model.apply(params, {}, key, X, train=train)[0]
+
+    with untouched(net), eager_warnings() as told:
+        assert_close(pf.jit(call, backend="aot_eager")(model.params, KEY), call(model.params, KEY))
+    assert len(told) == train
+
+
 def test_dropout_outside_a_checkpoint_has_the_masks_of_the_other_route():
     block = build(lambda: checkpointed(False))
     plain = Net(lambda self, x: self.block(self.first(x)), first=block.first, block=block.block)

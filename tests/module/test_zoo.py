@@ -12,6 +12,7 @@ from tests.module.common import Net, build, eager_warnings, normal, ordinary_loo
 
 ROWS, SEQUENCES = normal(4, 3), normal(4, 5, 4)
 TOKENS = torch.tensor([[1, 5, 2], [3, 3, 6], [4, 2, 1], [6, 5, 4]])
+PADDING = torch.arange(5) >= torch.tensor([[2], [5], [1], [3]])
 
 
 def mlp():
@@ -31,6 +32,15 @@ def transformer(dropout=0.0):
         return self.body(source, target, tgt_mask=mask, tgt_is_causal=True)[:, -1, :3]
 
     return Net(forward, body=nn.Transformer(4, 2, 1, 1, 8, dropout, batch_first=True))
+
+
+def padded(dropout=0.0):
+    def forward(self, x, padding):
+        return self.body(x, src_key_padding_mask=padding)[:, 0, :3]
+
+    return Net(
+        forward, body=nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, dropout, batch_first=True), 1)
+    )
 
 
 def recurrent(kind):
@@ -118,6 +128,7 @@ ZOO = {
     "mlp": (mlp, ROWS, None),
     "cnn": (cnn, normal(4, 3, 4, 4), None),
     "transformer": (transformer, (SEQUENCES, SEQUENCES.flip(0)), None),
+    "padded": (padded, (SEQUENCES, PADDING), None),
     "lstm": (lambda: recurrent(nn.LSTM), SEQUENCES, "LSTM"),
     "gru": (lambda: recurrent(nn.GRU), SEQUENCES, "GRU"),
     "packed": (packed, rnn.pack_padded_sequence(SEQUENCES, [2, 5, 1, 3], True, False), "Packed|LSTM"),
@@ -157,6 +168,21 @@ def test_a_transformer_with_dropout_is_one_graph_with_the_eager_masks():
     step, state = training(build(lambda: transformer(0.25)))
     batch = (SEQUENCES, SEQUENCES), ROWS
     assert_close(pf.jit(step, backend="eager")(state, batch), step(state, batch), 1e-10)
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_attention_with_a_padding_mask_is_one_graph_and_checks_its_shape(train):
+    model = pf.from_module(build(lambda: padded(0.25)))
+
+    def call(params, key, padding):
+        with torch.no_grad():  # as in evaluation, where torch has a fast path
+            return model.apply(params, {}, key, SEQUENCES, padding, train=train)[0]
+
+    jitted, arguments = pf.jit(call, backend=(graphs := Graphs())), (model.params, pf.random.key(0))
+    assert_close(jitted(*arguments, PADDING), call(*arguments, PADDING), 1e-10)
+    assert len(graphs) == 1
+    with pytest.raises((AssertionError, RuntimeError), match=r"[Mm]ask"):
+        jitted(*arguments, PADDING[:, :4])
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5"])

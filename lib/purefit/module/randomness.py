@@ -40,6 +40,8 @@ class KeyedRandomness(TorchFunctionMode):
         self.draws = 0
         if torch.compiler.is_dynamo_compiling():
             _torch.show_to_modes(_RANDOM)
+            if _torch.inside_traced_checkpoint():
+                _refuse_gradient_of_checkpoint()
 
     def next_key(self) -> Key:
         self.draws += 1
@@ -50,6 +52,9 @@ class KeyedRandomness(TorchFunctionMode):
         if autograd.is_recording() and _torch.may_be_recomputed():
             # A second run finds the global generators as the first did, but would not find its keys.
             return func(*args, **kwargs)
+        if name == _torch.CHECKPOINT:
+            _refuse_gradient_of_checkpoint()
+            return func(self._around(args[0]), *args[1:], **kwargs)
         if name == "unflatten" and torch.compiler.is_compiling():  # Dynamo cannot trace the method here
             return torch.unflatten(*args, **kwargs)
         if name in _COMPOSITE and func is _COMPOSITE[name][0]:
@@ -66,10 +71,24 @@ class KeyedRandomness(TorchFunctionMode):
             raise RuntimeError(f"{name} draws from torch's global generator")
         return func(*args, **kwargs)
 
+    def _around(self, block: Any) -> Any:
+        def keyed(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return block(*args, **kwargs)
+
+        return keyed
+
+
+def _refuse_gradient_of_checkpoint() -> None:
+    """Eager `torch.func.grad` refuses it too. Where Dynamo does not, the masks would not be autograd's."""
+    if torch.is_grad_enabled() and _torch.inside_grad():
+        raise RuntimeError("torch.func cannot differentiate a checkpointed block")
+
 
 def _without_dispatch(fn: Any) -> Any:
     """A Python function of torch's that runs its body, and does not hand itself to the mode again."""
-    body = types.FunctionType(fn.__code__, fn.__globals__ | _NO_DISPATCH, fn.__name__, fn.__defaults__)
+    names = fn.__globals__ | _NO_DISPATCH | _torch.TRACEABLE_CHECKS
+    body = types.FunctionType(fn.__code__, names, fn.__name__, fn.__defaults__)
     body.__kwdefaults__ = fn.__kwdefaults__
     return body
 
