@@ -363,3 +363,16 @@ def test_a_compiled_run_that_is_killed_halfway_ends_on_the_same_bits(texts, tmp_
     assert 250 <= pf.checkpoint.steps(tmp_path / "killed")[-1] < 600
     subprocess.run(command, check=True)
     assert_identical(*(pf.checkpoint.read(tmp_path / name).leaves for name in ("killed", "whole")))
+
+
+def test_a_spreadsheet_trains_and_scores_like_the_same_text_in_two_files(run_dir, texts, tmp_path, capsys):
+    files, sheet = [str(texts / "test.en"), str(texts / "test.de")], tmp_path / "sheet.txt"
+    sheet.write_text("".join(f'"{en}"\t"{de}"\r\n' for en, de in translation.Corpus(files)), "utf-16")
+    results = []
+    for number, corpus in enumerate([files, [str(sheet), "--spreadsheet"]]):
+        flags = [*TINY.split(), "--steps", "2", "--no-compile", "--run-dir", str(tmp_path / str(number))]
+        assert cli.main(["train", *flags, "--valid", *corpus, "--train", *corpus]) == 0
+        assert cli.main(["evaluate", str(run_dir), *corpus]) == 0
+        results.append((capsys.readouterr().out, translation.load(tmp_path / str(number)).params))
+    assert results[0][0] == results[1][0]
+    assert_identical(results[0][1], results[1][1])

@@ -126,3 +126,10 @@ def test_a_tokenizer_is_learnt_once(tmp_path, monkeypatch):
         cache.CorpusCache(Corpus([tmp_path / "corpus.tsv"]), tmp_path).tokenizer(300).definition
         == first.definition
     )
+
+
+def test_a_file_read_as_a_spreadsheet_has_a_cache_of_its_own(tmp_path):
+    plain = tokenised(tmp_path, b'"a, b"\tc\n')
+    corpus = Corpus([tmp_path / "corpus.tsv"], spreadsheet=True)
+    quoted = cache.CorpusCache(corpus, tmp_path / "cache").pairs(TOKENIZER, 16)
+    assert [TOKENIZER.decode(pairs[0])[0] for pairs in (plain, quoted)] == ['"a, b"', "a, b"]

@@ -1,3 +1,4 @@
+import csv
 import gzip
 import io
 import json
@@ -109,3 +110,55 @@ def test_a_bad_table_is_refused_with_its_place(tmp_path, name, content, message)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(DataError, match=message):
         list(Corpus([tmp_path / name]))
+
+
+CELLS = [('"Yes," he said; twice', "« Oui »,\ndit-il"), ("", ""), ("a\tb", '"'), ("1,5", "é")]
+
+
+def saved_by_a_spreadsheet(rows, separator="\t", encoding="utf-8-sig"):
+    csv.writer(text := io.StringIO(newline=""), delimiter=separator).writerows(rows)
+    return text.getvalue().encode(encoding)
+
+
+@pytest.mark.parametrize("header", [False, True])
+@pytest.mark.parametrize(
+    ("name", "separator", "encoding"),
+    [
+        ("a.tsv", "\t", "utf-8"),
+        ("a.txt", "\t", "utf-16"),
+        ("a.csv", ",", "utf-8-sig"),
+        ("a.gz", ";", "utf-8"),
+    ],
+)
+def test_a_spreadsheet_gives_its_cells(tmp_path, name, separator, encoding, header):
+    rows = [("Row", "French", "English"), *((7, fr, en) for en, fr in CELLS)] if header else CELLS
+    content = saved_by_a_spreadsheet(rows, separator, encoding)
+    (tmp_path / name).write_bytes(gzip.compress(content) if name == "a.gz" else content)
+    found = list(Corpus([tmp_path / name] * 2, ("english", "french"), spreadsheet=True))
+    assert found == [(en, fr.replace("\n", " ")) for en, fr in CELLS] * 2
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'a\t"b\nc"\n"d\te\nf\tg\n', "line 3, is not quoted as a spreadsheet quotes"),
+        (b'a,"b\nc"\nd,e\nf,g,h\n', "line 4, has 3 columns"),
+        (b"id,English,French\n", "line 1, has 3 columns.*--languages"),
+        ("a\té\n".encode("cp1252"), "neither UTF-8 nor UTF-16"),
+        (b"", "is empty"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_spreadsheet_is_refused_with_its_place(tmp_path, content, message):
+    (tmp_path / "a.tsv").write_bytes(content)
+    with pytest.raises(DataError, match=message):
+        list(Corpus([tmp_path / "a.tsv"], spreadsheet=True))
+
+
+def test_a_spreadsheet_that_is_read_as_plain_tsv_points_to_the_flag(tmp_path):
+    (path := tmp_path / "a.tsv").write_bytes(saved_by_a_spreadsheet([('a "b"', "c")]))
+    with pytest.warns(UserWarning, match="--spreadsheet"):
+        assert list(Corpus([path])) == [('"a ""b"""', "c")]
+    path.write_bytes(saved_by_a_spreadsheet([("a", "b\nc")]))
+    with pytest.raises(DataError, match=r"line 2, .*--spreadsheet"):
+        list(Corpus([path]))

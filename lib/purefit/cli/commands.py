@@ -72,11 +72,11 @@ def _train(flags: options.Train) -> None:
 
 
 def _corpora(flags: options.Train) -> tuple[Corpus, Corpus | None]:
-    valid = None if flags.valid is None else Corpus(flags.valid, flags.config.languages)
+    valid = None if flags.valid is None else Corpus(flags.valid, flags.config.languages, flags.spreadsheet)
     if valid is not None:
         valid.checksums()  # refuses a pipe now, and not when it is read again at the end
     if flags.train is not None:
-        return Corpus(flags.train, flags.config.languages), valid
+        return Corpus(flags.train, flags.config.languages, flags.spreadsheet), valid
     splits = datasets.fetch(flags.config.dataset, flags.config.languages)
     if pf.distributed.is_main():
         tell(f"the test set is {' '.join(map(str, splits['test'].paths))}")
@@ -101,8 +101,9 @@ def _translate(flags: options.Translate) -> None:
 
 def _evaluate(flags: options.Evaluate) -> None:
     translator, files = _load(flags, _device(flags)), flags.files
-    several = len(files) > 2 and not any(map(is_table, files))
-    if not (rows := list(parallel_lines(files) if several else Corpus(files, translator.config.languages))):
+    several = len(files) > 2 and not flags.spreadsheet and not any(map(is_table, files))
+    languages = translator.config.languages
+    if not (rows := list(parallel_lines(files) if several else Corpus(files, languages, flags.spreadsheet))):
         raise DataError(f"{files[0]} is empty")
     sources, *references = zip(*rows, strict=True)
     hypotheses = translator.translate(sources, beam=flags.beam, length_penalty=flags.length_penalty)

@@ -11,6 +11,11 @@ from purefit.translation.config import Tokenize, TrainConfig
 from purefit.translation.presets import PRESETS
 
 Files = Annotated[list[Path] | None, tyro.conf.arg(metavar="SRC TGT | TABLE ...")]
+Spreadsheet = Annotated[
+    bool,
+    tyro.conf.FlagCreatePairsOff,
+    tyro.conf.arg(help="The files are tables as a spreadsheet saves them: TSV or CSV, with quoted cells."),
+]
 RunDir = Annotated[Positional[Path], tyro.conf.arg(metavar="DIR", help="The run's folder.")]
 
 
@@ -33,6 +38,7 @@ class Train(OnDevice):
     preset's data set is downloaded."""
     valid: Files = None
     """The same, to score the model on as it trains."""
+    spreadsheet: Spreadsheet = False
     tokenizer: Path | None = None
     """Your own tokenizer.json. By default, one is learnt from the corpus."""
     init_from: Path | None = None
@@ -83,6 +89,7 @@ class Evaluate(Searching):
 
     files: Annotated[Positional[list[Path]], tyro.conf.arg(metavar="SRC REF [REF ...]")]
     """The sentences and their translations, as plain text. Or one table with both."""
+    spreadsheet: Spreadsheet = False
     tokenize: Tokenize | None = None
     """How BLEU splits words. By default, the run's own."""
 

@@ -86,6 +86,8 @@ class CorpusCache:
         self._corpus, self._cache_dir = corpus, cache_dir
         self._checksums = Checksums(corpus, cache_dir)
         self._inputs = [_VERSION, self._checksums.values, corpus.languages]
+        if corpus.spreadsheet:  # only then, so that other caches keep their names
+            self._inputs.append("spreadsheet")
 
     def _path(self, *settings: Any) -> Path:
         self._cache_dir.mkdir(parents=True, exist_ok=True)

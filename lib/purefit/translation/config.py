@@ -29,8 +29,9 @@ def _require(config: Any, names: str, low: float, high: float = float("inf")) ->
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The Transformer. The defaults are the paper's base model, with GELU."""
+    """The Transformer."""
 
+    # The paper's base model, with GELU. The command's help shows its preset's values instead.
     vocabulary: int = 37_000
     """Subwords for both languages together. A small corpus may yield fewer."""
     width: int = 512

@@ -1,12 +1,17 @@
-"""Parallel text as users keep it: two text files, or tables in TSV, JSON Lines or Parquet."""
+"""Parallel text as users keep it: two text files, a spreadsheet's export, or TSV, JSON Lines or Parquet."""
 
+import codecs
+import csv
 import gzip
 import hashlib
+import io
 import itertools
 import json
 import re
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +19,10 @@ from typing import Any
 from purefit.errors import DataError, import_extra
 
 Languages = tuple[str, str]
+Rows = Iterator[tuple[int, list[str]]]  # each row's line number and cells
+
+_ADVICE = "if a spreadsheet saved it, pass --spreadsheet"
+_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)+"')
 
 
 def decode_lines(lines: Iterable[bytes], name: str) -> Iterator[str]:
@@ -36,13 +45,19 @@ def decode_lines(lines: Iterable[bytes], name: str) -> Iterator[str]:
         yield text.rstrip("\r\n")
 
 
-def lines(path: Path) -> Iterator[str]:
-    """The sentences of a UTF-8 file, or of a `.gz` one."""
+@contextmanager
+def _opened(path: Path) -> Iterator[gzip.GzipFile | io.BufferedReader]:
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            yield from decode_lines(file, str(path))
+            yield file
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def lines(path: Path) -> Iterator[str]:
+    """The sentences of a UTF-8 file, or of a `.gz` one."""
+    with _opened(path) as file:
+        yield from decode_lines(file, str(path))
 
 
 def parallel_lines(paths: Sequence[Path]) -> Iterator[tuple[str, ...]]:
@@ -59,24 +74,81 @@ def parallel_lines(paths: Sequence[Path]) -> Iterator[tuple[str, ...]]:
         yield row
 
 
-def _tsv(path: Path, languages: Languages) -> Iterator[tuple[str, str]]:
-    """Quotes are text. A first row that names the columns is a header, and says which is the source."""
-    order = 1
-    for number, line in enumerate(lines(path), 1):
-        fields = line.split("\t") if line.strip() else ["", ""]
-        if len(fields) != 2:
-            raise DataError(f"{path}, line {number}, has {len(fields)} columns, and a TSV corpus has 2")
-        names = [field.strip(' "').lower() for field in fields] if number == 1 else []
-        headers = [[language.lower() for language in languages], ["source", "target"], ["src", "tgt"]]
-        if names in headers or names[::-1] in headers:
-            order = 1 if names in headers else -1
-        elif names and all(re.fullmatch("[a-z]{2}", field.strip(' "')) for field in fields):
-            raise DataError(
-                f"{path} starts with what looks like the header {names}, and the languages are "
-                f"{list(languages)}; name them with --languages, or add a header"
-            )
+def _header(cells: list[str], languages: Languages, path: Path) -> list[int] | None:
+    """The source's and the target's column, if this first row names them."""
+    names = [cell.strip(' "').lower() for cell in cells]
+    for header in ([language.lower() for language in languages], ["source", "target"], ["src", "tgt"]):
+        if all(names.count(name) == 1 for name in header):
+            return [names.index(name) for name in header]
+    if len(cells) == 2 and all(re.fullmatch("[a-z]{2}", cell.strip(' "')) for cell in cells):
+        raise DataError(
+            f"{path} starts with what looks like the header {names}, and the languages are "
+            f"{list(languages)}; name them with --languages, or add a header"
+        )
+    return None
+
+
+def _pairs(rows: Rows, languages: Languages, path: Path, advice: str = "") -> Iterator[tuple[str, str]]:
+    """Two columns, source first, unless a header names two among any number."""
+    (source, target), width = (0, 1), 2
+    for number, cells in rows:
+        if number == 1 and (columns := _header(cells, languages, path)):
+            (source, target), width = columns, len(cells)
+        elif not "".join(cells).strip():
+            yield "", ""
+        elif len(cells) == width:
+            yield cells[source], cells[target]
         else:
-            yield fields[::order][0], fields[::order][1]
+            if number == 1 and len(cells) > 2:
+                advice = "; name two of them in a header, and with --languages"
+            raise DataError(
+                f"{path}, line {number}, has {len(cells)} columns, and {width} are needed{advice}"
+            )
+
+
+def _tsv(path: Path, languages: Languages) -> Iterator[tuple[str, str]]:
+    """Quotes are text: in most corpora they are, and many are never closed."""
+
+    def rows() -> Rows:
+        warned = False
+        for number, line in enumerate(lines(path), 1):
+            cells = line.split("\t")
+            if not warned and '""' in line and any(map(_QUOTED_CELL.fullmatch, cells)):
+                warnings.warn(f"{path} has doubled quotes, which are read as text; {_ADVICE}", stacklevel=1)
+                warned = True
+            yield number, cells
+
+    return _pairs(rows(), languages, path, f"; {_ADVICE}")
+
+
+def _quoted_rows(path: Path, separator: str) -> Rows:
+    with _opened(path) as file:
+        wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig")
+        reader, number = csv.reader(text, delimiter=separator, strict=True), 1
+        try:
+            for cells in reader:
+                yield number, [cell.replace("\n", " ") for cell in cells]
+                number = reader.line_num + 1
+        except csv.Error as error:
+            raise DataError(
+                f"{path}, line {number}, is not quoted as a spreadsheet quotes: {error}"
+            ) from None
+        except UnicodeDecodeError:
+            raise DataError(f"{path} is neither UTF-8 nor UTF-16; save it as CSV in UTF-8") from None
+
+
+def _spreadsheet(path: Path, languages: Languages) -> Iterator[tuple[str, str]]:
+    """The separator depends on the program and its locale, so take the one that gives even rows."""
+
+    def even_rows(separator: str) -> int:
+        widths = []
+        with suppress(DataError):
+            for _, cells in itertools.islice(_quoted_rows(path, separator), 100):
+                widths.append(len(cells))
+        return max((widths.count(width) for width in widths if width > 1), default=0)
+
+    return _pairs(_quoted_rows(path, max("\t;,", key=even_rows)), languages, path)
 
 
 def _from_record(record: Any, languages: Languages, place: str) -> tuple[str, str]:
@@ -133,23 +205,28 @@ class Corpus:
     Attributes:
         paths: A source and a target text file, or any number of tables.
         languages: The source's and the target's key in a table.
+        spreadsheet: Each file is a table as a spreadsheet saves one, whatever its name: UTF-8 or UTF-16, with
+            tabs, semicolons or commas between cells that may be quoted.
     """
 
     paths: Sequence[Path]
     languages: Languages = ("en", "de")
+    spreadsheet: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "paths", tuple(map(Path, self.paths)))
-        tables = sum(map(is_table, self.paths))
+        tables = sum(self.spreadsheet or is_table(path) for path in self.paths)
         if len(self.paths) != 2 if tables == 0 else tables != len(self.paths):
             raise DataError(
                 f"a corpus is two text files, SRC and TGT, or files that end in {', '.join(_TABLES)}, "
-                f"and not {' '.join(map(str, self.paths)) or 'nothing'}"
+                f"and not {' '.join(map(str, self.paths)) or 'nothing'}; {_ADVICE}"
             )
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         pairs: Iterator[Any] = parallel_lines(self.paths)
-        if is_table(self.paths[0]):
+        if self.spreadsheet:
+            pairs = (pair for path in self.paths for pair in _spreadsheet(path, self.languages))
+        elif is_table(self.paths[0]):
             pairs = (pair for path in self.paths for pair in _TABLES[_suffix(path)](path, self.languages))
         if (first := next(pairs, None)) is None:
             raise DataError(f"{self.paths[0]} is empty")
