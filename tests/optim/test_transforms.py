@@ -10,6 +10,7 @@ from tests.helpers import assert_close
 OPTIMIZERS = {
     "amsgrad": optim.adamw(amsgrad=True),
     "adamax": optim.adamax(),
+    "debiased": optim.chain(optim.sgd(), optim.moving_average(0.9, debias=True)),
     "nadam": optim.nadam(),
     "radam": optim.radam(betas=(0.9, 0.9)),
     "rmsprop": optim.rmsprop(momentum=0.5, centered=True),
@@ -51,3 +52,14 @@ def test_the_state_keeps_its_signature(name, dtype):
     params, transposed = matrix(0, dtype), {"w": matrix(1, dtype)["w"].T.contiguous().T}
     state = OPTIMIZERS[name].init(params)
     assert signature(OPTIMIZERS[name].update(transposed, state, params)[1]) == signature(state)
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.5, 0.999])
+def test_a_debiased_average_is_the_normalised_sum(decay):
+    optimizer, params = optim.moving_average(decay, debias=True), torch.tensor(100.0, dtype=torch.float64)
+    state, seen = optimizer.init(params), []
+    for update in torch.arange(6.0, dtype=torch.float64):
+        _, state = optimizer.update(update, state, params)
+        seen.append(params := params + update)
+        weights = decay ** torch.arange(len(seen), dtype=torch.float64).flip(0)
+        assert_close(optim.averaged_params(state), weights @ torch.stack(seen) / weights.sum())

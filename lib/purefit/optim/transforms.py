@@ -112,15 +112,19 @@ def add_momentum(momentum: Setting, *, dampening: Setting = 0.0, nesterov: bool 
     )
 
 
-def moving_average(decay: Setting = 0.999) -> Optimizer:
+def moving_average(decay: Setting = 0.999, *, debias: bool = False) -> Optimizer:
     """Keep `a = decay · a + (1 - decay) · p` of the updated parameters, from the first of them.
 
     It goes last in a chain, and leaves the updates as they are. `averaged_params` reads the average.
+
+    After `t` updates, the first parameters still weigh `decay ** (t - 1)`. With `debias` they weigh no more
+    than any later ones: as for Adam's moments, the sum starts from zero and is divided by `1 - decay ** t`.
     """
     require_range(0, 1, decay=decay)
 
     def rule(updates: Tree, state: State, params: Tree, average_decay: Tensor) -> tuple[Tree, State]:
-        kept = torch.where(state["count"] == 1, 0, average_decay)
+        kept = 1 - (1 - average_decay) / (1 - average_decay ** state["count"]) if debias else average_decay
+        kept = torch.where(state["count"] == 1, 0, kept)
         return updates, {"average": blend(state["average"], apply_updates(params, updates), kept)}
 
     def slots(params: Tree) -> State:
