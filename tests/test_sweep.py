@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -236,3 +237,9 @@ def batches_of(*sizes):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((ValueError, IndexError), match=message):
         mistake()
+
+
+def test_the_standard_error_is_scipys():
+    values = torch.tensor([[1.0, 2.0, 4.0, torch.nan], [0.0, 5.0, 6.0, 9.0]], dtype=torch.float64)
+    expected = scipy.stats.sem(values.numpy(), axis=1, nan_policy="omit")
+    np.testing.assert_allclose(pf.sweep.summary(values).stderr, expected)

@@ -56,6 +56,11 @@ class Summary(NamedTuple):
     high: Tensor
     finite: Tensor  # how many members there are
 
+    @property
+    def stderr(self) -> Tensor:
+        """The standard error of the mean, `std / √finite`: the error bar for comparing two means."""
+        return self.std / self.finite.to(self.std.dtype).sqrt()
+
 
 def summary(values: Tensor, axis: int = -1) -> Summary:
     """Mean and spread across the members, which lie along `axis`. One that has diverged is left out.
