@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+DATA ?= $(PUREFIT_DATA)
+
+.PHONY: demo test lint bench bench-gpu
 
 demo: .venv/.demo
 	$(BIN)/python experiments/digits.py
@@ -15,6 +17,14 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.peers --data $(or $(DATA),$(error name the corpora's folder: make bench DATA=...)) $(FLAGS)
+
+# Flax needs jax's CUDA build.
+bench-gpu: .venv/.dev .venv/.bench
+	$(BIN)/python -m pytest -m gpu --numprocesses 4
+	$(MAKE) bench FLAGS="--device cuda --no-compile-times $(FLAGS)"
 
 # One stamp for each extra, so that the demo does not wait for the test tools.
 .venv/.%: pyproject.toml constraints.txt

@@ -3,6 +3,8 @@ from collections import Counter
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 
 import purefit as pf
@@ -107,3 +109,9 @@ def test_a_seed_is_not_a_key():
         uniform(0, 3)
     with pytest.raises(TypeError, match=r"shape \[2\]"):
         uniform(split(key(0)), 3)
+
+
+@given(st.integers(-(2**63), 2**63 - 1), st.integers(1, 16))
+def test_few_keys_are_the_first_of_many(value, count):
+    key = torch.tensor(value)
+    assert torch.equal(pf.random.split(key, count), pf.random.split(key, 100)[:count])

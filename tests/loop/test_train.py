@@ -7,7 +7,7 @@ import torch
 
 import purefit as pf
 from purefit.errors import DamagedCheckpointError, DataError, DivergedError, RunFolderError
-from tests.helpers import assert_identical, examples, fold, mlp_params, problem
+from tests.helpers import assert_identical, examples, fold, mlp_params, problem, squared_error
 
 BATCHES = pf.data.batches(examples(10), 4)
 STEP, STATE = problem()
@@ -118,3 +118,14 @@ def test_a_run_of_nan_gradients_stops_training_and_reaches_no_checkpoint(tmp_pat
 def test_a_spent_generator_is_an_error(count, message):
     with pytest.raises(DataError, match=message):
         finish(STATE, (examples(4) for _ in range(count)), 5)
+
+
+def test_a_loss_that_closes_over_a_trainable_tensor_grows_no_graph():
+    teacher = torch.ones((), dtype=torch.float64, requires_grad=True)
+    step, state = problem(
+        lambda params, buffers, batch, key: squared_error(
+            params, buffers, (batch[0], batch[1] * teacher), key
+        )
+    )
+    for result in pf.train(step, state, [examples(4)] * 3):
+        assert not any(leaf.requires_grad for leaf in pf.tree.leaves(result))

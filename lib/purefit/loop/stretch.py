@@ -4,6 +4,7 @@ A stretch never holds an epoch's first or last step, or one that is saved. It ch
 the clock may decide its length.
 """
 
+import math
 import time
 from typing import Any
 
@@ -17,7 +18,7 @@ from purefit.loop.progress import Progress
 from purefit.losses import Kept, Loss
 from purefit.step import TrainState
 
-_SECONDS = 0.25  # at the pace of a single step; Ctrl-C and the progress bar wait so long at most
+_SECONDS = 0.25  # for which Ctrl-C and the progress bar may have to wait
 _BYTES = 2**22  # of batches
 _LEAST_STEPS = 8
 
@@ -26,13 +27,14 @@ class Stretch:
     def __init__(self, adaptive: AdaptiveStep, source: IndexedSource, progress: Progress | None) -> None:
         self._adaptive, self._source, self._progress = adaptive, source, progress
         self._steps = 0
+        self._pace = math.inf  # seconds a step, in the last stretch
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
         """An ordinary step, which shows how long the next stretch may be."""
         began = time.perf_counter()
         state, logs = self._adaptive(state, batch)
         if self._adaptive.plan["form"] is not None:
-            seconds, parts = max(time.perf_counter() - began, 1e-6), tree.leaves(batch)
+            seconds, parts = max(min(time.perf_counter() - began, self._pace), 1e-6), tree.leaves(batch)
             keeps = any(isinstance(sums, Kept) for sums in logs["sums"].metrics.values())
             plain = not keeps and all(isinstance(part, Tensor) and part.is_cpu for part in parts)
             self._steps = plain and int(
@@ -50,11 +52,12 @@ class Stretch:
         count = int(min(most, self._steps, source.per_epoch - start.done - 1))
         if not compiled.can_fold or count < _LEAST_STEPS:
             return None
-        batches = source.stacked(start.epoch, start.done, count)
+        began, batches = time.perf_counter(), source.stacked(start.epoch, start.done, count)
         folded = compiled.fold(state, batches, lambda logs: (logs["sums"], logs["nonfinite"]))
         if folded is None:
             return None
         state, (sums, nonfinite) = folded
+        self._pace = (time.perf_counter() - began) / count
         if self._progress is not None:
             total, weight = torch.where(sums.weight != 0, sums.total, 0).sum(), sums.weight.sum()
             self._progress.update(done + count, {"loss": total / weight, "weight": weight})

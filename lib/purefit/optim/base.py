@@ -27,9 +27,9 @@ class Optimizer(NamedTuple):
 
 
 class Elementwise(Optimizer):
-    """An optimizer that would do the same if all leaves were joined into one vector, as `jit` then has them.
+    """An optimizer whose update of an element depends on no other element, and on no path or shape.
 
-    It may use the norm of the whole tree, but no leaf's path, shape or norm.
+    `jit(by_layer=True)` compiles it for one vector, and runs that on each leaf.
     """
 
 

@@ -14,6 +14,7 @@ from purefit.optim.base import (
     State,
     apply_updates,
     from_elementwise_rule,
+    from_rule,
     require_range,
 )
 from purefit.tree import Tree
@@ -64,7 +65,7 @@ def clip_by_global_norm(max_norm: Setting) -> Optimizer:
         factor = (max_norm / (tree.norm(grads) + 1e-6)).clamp(max=1)
         return tree.map(lambda grad: grad * factor, grads), {}
 
-    return from_elementwise_rule(rule, max_norm=max_norm)
+    return from_rule(rule, max_norm=max_norm)
 
 
 def clip_by_value(max_value: Setting) -> Optimizer:

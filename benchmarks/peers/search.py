@@ -14,10 +14,10 @@ from pathlib import Path
 
 import ctranslate2
 import torch
-import tyro
 from torch.nn import functional
 
 import purefit as pf
+from benchmarks.peers.turns import Contestant
 from purefit import nn, translation
 from purefit.translation import corpus, packing, transformer
 from purefit.translation.packing import BOS, EOS, PAD
@@ -25,7 +25,7 @@ from purefit.translation.search import length_divisor
 from purefit.translation.translator import EXTRA_TOKENS
 
 Variant = Callable[[], list[str]]
-LEAST_AGREEMENT = {"CTranslate2": 0.8, "no cache": 0.98}
+LEAST_AGREEMENT = {"purefit": 1, "CTranslate2": 0.8, "no cache": 0.98}
 
 
 def served(ours, lines, beam, device) -> Variant:
@@ -134,44 +134,30 @@ def uncached(ours, lines, beam, size) -> list[str]:
     return ours.tokenizer.decode([found[index] for index in range(len(sources))])
 
 
-def variants(
-    run: Path, source: Path, device: str = "cpu", *, sentences: int = 1000, beam: int = 4
-) -> dict[str, Variant]:
-    """Functions that each translate the first lines of `source`, and have been seen to agree."""
+def _searcher(kind, run, lines, beam, device) -> Variant:
     ours, place = translation.load(run, device=device), torch.device(device)
-    lines = list(itertools.islice(filter(str.strip, corpus.lines(source)), sentences))
-    found = {"purefit": lambda: ours.translate(lines, beam=beam)}
-    if place.type == "cpu" or ctranslate2.get_cuda_device_count():
-        found["CTranslate2"] = served(ours, lines, beam, place)
-    # Settled sentences stay in its batches, so on the CPU small ones are the fastest.
-    found["no cache"] = lambda: uncached(ours, lines, beam, 8 if place.type == "cpu" else 256)
-    expected = found["purefit"]()
-    for name in list(found)[1:]:
-        share = sum(a == b for a, b in zip(found[name](), expected, strict=True)) / len(lines)
-        print(f"{name} gives purefit's translation of {share:.1%} of {len(lines):,} sentences")
-        assert share >= LEAST_AGREEMENT[name], f"{name} does other work than purefit"
-    return found
+    if kind == "CTranslate2":
+        return served(ours, lines, beam, place)
+    if kind == "no cache":  # settled sentences stay in its batches, so on the CPU small ones are the fastest
+        return lambda: uncached(ours, lines, beam, 8 if place.type == "cpu" else 256)
+    return lambda: ours.translate(lines, beam=beam)
 
 
-def main(
-    run: Path, source: Path, /, device: str = "cpu", sentences: int = 1000, beam: int = 4, rounds: int = 3
-) -> None:
-    """Print each search's time, and how many times as fast purefit's is.
-
-    Args:
-        run: A folder that `purefit train` made.
-        source: Sentences to translate.
-        device: Where to translate.
-        sentences: How many, from the first.
-        beam: Its width.
-        rounds: How many times each search is timed.
-    """
-    found = variants(run, source, device, sentences=sentences, beam=beam)
-    result = pf.benchmark(found, rounds=rounds, calls=1, warmup=0, profile=False)
-    print(result)
-    for name in list(found)[1:]:
-        print(f"purefit is {result.speedup('purefit', over=name):.2f} times as fast as {name}")
+def _work(kind, run, lines, beam, device, pause):
+    search = _searcher(kind, run, lines, beam, device)
+    found, expected = search(), _searcher("purefit", run, lines, beam, device)()
+    share = sum(a == b for a, b in zip(found, expected, strict=True)) / len(lines)
+    assert share >= LEAST_AGREEMENT[kind], f"{kind} gives purefit's translation of only {share:.1%}"
+    pause(len(lines))
+    while True:
+        pause(len(search()))
 
 
-if __name__ == "__main__":
-    tyro.cli(main)
+def contestants(run: Path, source: Path, device: str, beam: int = 4) -> list[Contestant]:
+    """Each translates the first 1,000 lines. The search without a cache, which is slow, takes every fifth."""
+    lines = list(itertools.islice(filter(str.strip, corpus.lines(source)), 1000))
+    shares = {"purefit": lines, "CTranslate2": lines, "no cache": lines[::5]}
+    return [
+        Contestant(kind, functools.partial(_work, kind, run, share, beam, device))
+        for kind, share in shares.items()
+    ]

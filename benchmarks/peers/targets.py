@@ -1,0 +1,147 @@
+"""Each row of the comparison: who runs on what, and what purefit must reach."""
+
+import dataclasses
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import purefit as pf
+from benchmarks.peers import commands, fitting, search, training, turns
+from benchmarks.peers.report import Race, Report
+from purefit.translation import PRESETS, Corpus
+
+OURS = ("purefit",)
+
+
+@dataclass
+class Bench:
+    report: Report
+    data: Path
+    fashion: Path
+    run: Path | None
+    device: str
+    rounds: int
+    compile_times: bool
+
+    def files(self, corpus: str, part: str = "train") -> tuple[Path, Path]:
+        return self.data / corpus / f"{part}.en", self.data / corpus / f"{part}.de"
+
+    @property
+    def precisions(self) -> list[str]:
+        return sorted({"fp32", pf.fastest_precision(self.device)})
+
+    def race(self, title, unit, contestants, flops=None, *, learns=True) -> Race:
+        options = {"compile_times": self.compile_times, "together": self.device != "cpu"}
+        race = Race(title, unit, turns.race(contestants, self.rounds, **options), flops)
+        if learns:
+            race.require_learning()
+        self.report.races.append(race)
+        return race
+
+    def train(self, title, config, corpus, steps, precisions) -> Race:
+        contestants = training.contestants(config, Corpus(self.files(corpus)), self.device, steps, precisions)
+        return self.race(title, "target tokens", contestants, training.flops_per_token(config))
+
+
+def lead(race: Race, *words: str, but: tuple[str, ...] = ()) -> float:
+    """How many times as fast ours is as the fastest peer with `words` in its name."""
+    return race.best("purefit").rate / race.best(*words, but=OURS + but).rate
+
+
+def quick(bench: Bench) -> None:
+    entered = dict.fromkeys(["purefit", "eager", "compiled", "Flax"], bench.precisions)
+    race = bench.train("Transformer, quick preset", PRESETS["multi30k-quick"], "multi30k", 4, entered)
+    bench.report.at_least("quick preset, over the fastest peer", lead(race), 3)
+    in_fp32 = race.best("purefit", "fp32").rate / race.best("fp32", but=OURS).rate
+    bench.report.at_least("quick preset, the same in fp32 alone", in_fp32, 1.3)
+
+
+def base(bench: Bench) -> None:
+    config = dataclasses.replace(PRESETS["wmt14-base"], batch_tokens=2048, micro_batch_tokens=None)
+    fastest, both = [pf.fastest_precision("cpu")], bench.precisions
+    entered = {"purefit": fastest, "eager": both, "compiled": fastest, "Flax": both}
+    race = bench.train("Transformer-base", config, "news", 1, entered)
+    bench.report.at_least("Transformer-base, over the fastest peer", lead(race), 1.3)
+    least = min(one.memory for one in race.results if "eager" in one.name)
+    bench.report.at_most("Transformer-base, memory of eager's", race.best("purefit").memory / least, 1)
+
+
+def mlp(bench: Bench) -> None:
+    task, names = (
+        fitting.points(32_000, epochs=100),
+        ["purefit", "Poutyne", "Lightning", "hand loop", "jax.jit"],
+    )
+    race = bench.race(
+        "fit, MLP", "examples", fitting.contestants(task, names, ["fp32"]), fitting.flops_per_example(task)
+    )
+    bench.report.at_least("`fit` of an MLP, over Poutyne", lead(race, "Poutyne"), 10)
+    bench.report.at_most("`fit` of an MLP, time of JAX's", 1 / lead(race, "jax"), 1.5)
+
+
+def cnn(bench: Bench) -> None:
+    task = fitting.fashion(bench.fashion)
+    contestants = fitting.contestants(
+        task, ["purefit", "Poutyne", "Lightning", "hand loop"], bench.precisions
+    )
+    contestants += fitting.contestants(task, ["torch.compile loop"], [pf.fastest_precision("cpu")])
+    race = bench.race("fit, CNN", "images", contestants, fitting.flops_per_example(task))
+    bench.report.at_least(
+        "`fit` of a CNN, over Poutyne, Lightning and a hand loop", lead(race, but=("compile",)), 1.2
+    )
+    in_fp32 = race.best("purefit", "fp32").rate / race.best("fp32", but=(*OURS, "compile")).rate
+    bench.report.at_least("`fit` of a CNN, the same in fp32 alone", in_fp32, 1.2)
+
+
+def short(bench: Bench) -> None:
+    race = bench.race(
+        "a short fit", "calls", fitting.short_contestants(fitting.points(800, epochs=5)), learns=False
+    )
+    bench.report.at_most("a short `fit`, time of Poutyne's", 1 / lead(race), 2)
+
+
+def beam(bench: Bench) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        if bench.run is None:
+            subprocess.run(
+                commands.train_command(bench.files("multi30k"), Path(folder), bench.device), check=True
+            )
+        contestants = search.contestants(
+            bench.run or Path(folder), bench.files("multi30k", "val")[0], bench.device
+        )
+        race = bench.race("beam 4", "sentences", contestants, learns=False)
+    bench.report.at_least("beam 4, over CTranslate2", lead(race, "CTranslate2"), 0.7)
+    bench.report.at_least("beam 4, over a search without a cache", lead(race, "no cache"), 10)
+
+
+def start(bench: Bench) -> None:
+    usual, deep = (commands.first_step_seconds(bench.files("multi30k"), bench.device, n) for n in (3, 6))
+    for place, (name, limit) in enumerate([("cold", 60), ("cached", 10)]):
+        bench.report.at_most(f"time to the first step, {name}", usual[place], limit, " s")
+        bench.report.at_most(f"the same with 6+6 layers, {name}", deep[place] / usual[place], 1.5)
+
+
+def gpu_base(bench: Bench) -> None:
+    entered = {**{kind: ["bf16"] for kind in ("purefit", "eager", "compiled", "Flax")}, "notebook": ["fp32"]}
+    race = bench.train("Transformer-base", PRESETS["wmt14-base"], "news", 3, entered)
+    bench.report.at_least("Transformer-base, over the fastest peer", lead(race), 1.3)
+    share = 100 * bench.report.share(race, race.best("purefit"))
+    bench.report.at_least("Transformer-base, of the bf16 matrix rate", share, 35, "%")
+    bench.report.at_least("Transformer-base, over a notebook's loop", lead(race, "notebook"), 20)
+
+
+def gpu_multi30k(bench: Bench) -> None:
+    entered = {kind: ["bf16"] for kind in ("purefit", "eager", "compiled", "Flax")}
+    for name in ("multi30k-quick", "multi30k"):
+        race = bench.train(name, PRESETS[name], "multi30k", 20, entered)
+        bench.report.at_least(f"`{name}`, over eager", lead(race, "eager"), 3)
+        bench.report.at_least(f"`{name}`, over the fastest peer", lead(race), 1.2)
+
+
+def repeat(bench: Bench) -> None:
+    same = commands.runs_repeat(bench.files("multi30k"), bench.device)
+    bench.report.holds("two seeded runs and a resumed one have the same bits", same)
+
+
+CPU_ROWS = {row.__name__: row for row in (quick, base, mlp, cnn, short, beam, start)}
+GPU_ROWS = {"base": gpu_base, "multi30k": gpu_multi30k, "repeat": repeat}
