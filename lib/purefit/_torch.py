@@ -12,6 +12,7 @@ import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+TRACES_DEEPCOPY = torch.__version__ >= "2.13"
 CHECKPOINT = "tag_activation_checkpoint"  # the name under which a traced `checkpoint` reaches a mode
 
 
@@ -40,9 +41,7 @@ def inside_grad() -> bool:
 
 @run_while_tracing
 def inside_traced_checkpoint() -> bool:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    tracers = InstructionTranslator.current_tx().output.tracers
+    tracers = _traced_graph().tracers
     return any(getattr(tracer.source_target, "__name__", "") == CHECKPOINT for tracer in tracers)
 
 
@@ -67,9 +66,7 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
 @run_while_tracing
 def traced_host_randomness() -> bool:
     """Whether the code that Dynamo has traced so far drew from Python's or NumPy's global generator."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    output = InstructionTranslator.current_tx().output
+    output = _traced_graph()
     modules = (getattr(getattr(node.target, "f", None), "__module__", "") for node in output.graph.nodes)
     return bool(output.random_calls) or "torch._numpy.random" in modules
 
@@ -130,9 +127,7 @@ def swap_tensors(module: torch.nn.Module, tensors: dict[str, Any]) -> dict[str, 
 @run_while_tracing
 def forget_traced_attributes(layer_ids: tuple[int, ...]) -> bool:
     """Drop what the code traced so far assigned to these layers, which Dynamo would repeat on each call."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    assignments = InstructionTranslator.current_tx().output.side_effects.store_attr_mutations
+    assignments = _traced_graph().side_effects.store_attr_mutations
     for owner in assignments:
         if id(getattr(owner, "value", None)) in layer_ids:
             assignments[owner].clear()
@@ -146,14 +141,19 @@ def traced_attributes(owner: Any) -> list[str]:
 
 @run_while_tracing
 def _attributes_of_owner() -> str:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables import DeletedVariable
 
-    output = InstructionTranslator.current_tx().output
-    owner: Any = output.current_tx.symbolic_locals["owner"].realize()  # only constants can be arguments
+    output = _traced_graph()
+    owner = output.current_tx.symbolic_locals["owner"].realize()  # only constants can be arguments
     assigned = output.side_effects.store_attr_mutations.get(owner, {})
     values = getattr(owner.value, "__dict__", {}) | assigned
     return " ".join(name for name, value in values.items() if type(value) is not DeletedVariable)
+
+
+def _traced_graph() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
 
 
 def may_be_recomputed() -> bool:

@@ -51,7 +51,7 @@ def _copy(container: Any) -> Any:
     """A shallow copy, for the caller to fill with every item or field."""
     if not torch.compiler.is_compiling():
         return copy.copy(container)
-    kind = type(container)  # Dynamo follows `copy.copy` only in new releases, and not for slots
+    kind: Any = type(container)  # Dynamo follows `copy.copy` only in new releases, and not for slots
     if kind is OrderedDict or kind is defaultdict:
         return container.copy()
     twin = kind.__new__(kind)

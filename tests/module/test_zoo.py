@@ -194,9 +194,12 @@ def test_a_transformers_model_trains_as_in_an_ordinary_loop_and_is_one_graph(nam
     batches = [(inputs | ({"decoder_input_ids": TOKENS} if name == "t5" else {}), TOKENS.flip(0))] * 2
     net = build(lambda: from_transformers(name))
     step, state = training(net, loss)
+    configs = [layer.config for layer in net.modules() if hasattr(layer, "config")]
+    names = [set(vars(config)) for config in configs]
     with untouched(net, state):
         jitted = pf.jit(step, backend="eager")
         assert_close(fold(jitted, state, batches), fold(step, state, batches), 1e-6)  # T5 uses float32 inside
+    assert [set(vars(config)) for config in configs] == names
 
     net.train = lambda mode=True: net  # no dropout, whose masks are not torch's
     nn.Module.train(net, False)

@@ -70,7 +70,9 @@ class _ModuleFunction:
         self.module = module
         self.layers = list(module.modules())
         self.paths = list(paths.values())
-        self.layer_ids = tuple(map(id, self.layers))
+        configs = [] if _torch.TRACES_DEEPCOPY else _encoder_decoder_configs(self.layers)
+        self.stand_ins = [_TextConfig(config) for config in configs]
+        self.layer_ids = tuple(map(id, [*self.layers, *configs]))
         self.has_compiled_layers = any(map(_torch.is_compiled, self.layers))
         self.slots = [
             {name: paths.get(id(leaf)) for name, leaf in _torch.own_tensors(layer).items()}
@@ -102,6 +104,8 @@ class _ModuleFunction:
         if not torch.compiler.is_compiling() and all(map(_is_inert, self.layers)):
             with self._borrowed(leaves, modes, copy=False):  # the guards below take longer than a small model
                 return self.module(*args, **kwargs), dict(buffers)
+        for stand_in in self.stand_ins if torch.compiler.is_dynamo_compiling() else ():
+            object.__setattr__(stand_in.config, "get_text_config", stand_in)  # forgotten with the rest
         with self._borrowed(leaves, modes), autograd.again_in_backward(lambda: self._borrowed(leaves, modes)):
             with _generators(key), KeyedRandomness(key):
                 output = self.module(*args, **kwargs)
@@ -132,6 +136,29 @@ class _ModuleFunction:
                 _torch.forget_traced_attributes(self.layer_ids)
             else:
                 _restore(self.layers, saved)
+
+
+def _encoder_decoder_configs(layers: list[nn.Module]) -> list[Any]:
+    configs = {
+        id(config): config for layer in layers if (config := getattr(layer, "config", None)) is not None
+    }
+    return [
+        config
+        for config in configs.values()
+        if getattr(config, "is_encoder_decoder", False) and hasattr(config, "get_text_config")
+    ]
+
+
+class _TextConfig:
+    """Stands in for a method with which `transformers` makes a deep copy of a configuration in each call."""
+
+    def __init__(self, config: Any) -> None:
+        self.config, self.of_decoder = config, config.get_text_config(decoder=True)
+
+    def __call__(self, decoder: bool | None = None, encoder: bool | None = None) -> Any:
+        if decoder and not encoder:
+            return self.of_decoder
+        return type(self.config).get_text_config(self.config, decoder, encoder)
 
 
 def _is_inert(layer: nn.Module) -> bool:
