@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 DATA ?= $(PUREFIT_DATA)
 
-.PHONY: demo test lint bench bench-gpu
+.PHONY: demo test lint api bench bench-gpu
 
 demo: .venv/.demo
 	$(BIN)/python experiments/digits.py
@@ -17,6 +17,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+api: .venv/.dev
+	$(BIN)/python docs/build_api.py
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.peers --data $(or $(DATA),$(error name the corpora's folder: make bench DATA=...)) $(FLAGS)

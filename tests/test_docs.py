@@ -6,6 +6,8 @@ from pathlib import Path
 import poutyne
 import pytest
 
+from docs import build_api
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -13,11 +15,20 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, names = page.read_text("utf-8"), {"__name__": "manual"}
+    text, names = page.read_text("utf-8"), {"__name__": "__main__"}
     for example in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         exec(compile(example, str(page), "exec"), names)
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub(r"```.*?```", "", text, flags=re.DOTALL)):
         assert (page.parent / target).exists(), target
+
+
+def test_the_api_reference_is_current():
+    assert build_api.PAGE.read_text("utf-8") == build_api.build(), "run make api"
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
 def test_the_poutyne_page_has_every_public_method():

@@ -1,6 +1,5 @@
 """Every use of torch's private names, so that a new release of torch can break this file alone."""
 
-import functools
 import re
 import traceback
 import types
@@ -239,72 +238,32 @@ def has_cpp_compiler() -> bool:
     return True
 
 
-@functools.cache
-def compute_scalars_once() -> Any:
-    """An Inductor pass that stores each scalar before the large tensors that read it are computed.
-
-    Inductor would copy the code behind a learning rate, a bias correction or a key into every kernel that
-    reads it, which is slow to compile and is run again for each element.
-    """
-    import torch._inductor.test_operators  # registers the operator that makes Inductor store a value
+def graph_pass(rewrites: list[Callable[[torch.fx.Graph], None]], files: list[str]) -> Any:
+    """An Inductor pass that makes `rewrites` in turn. Its results are cached until one of `files` changes."""
     from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
-    def is_scalar(node: torch.fx.Node) -> bool:
-        return isinstance(value := node.meta.get("val"), torch.Tensor) and value.ndim == 0
-
-    def is_column(node: torch.fx.Node) -> bool:
-        """`[n, 1, ...]`, as which `vmap` hands each member's scalar to that member's tensors."""
-        shape = getattr(node.meta.get("val"), "shape", ())
-        return len(shape) > 1 and all(type(size) is int and size == 1 for size in shape[1:])
-
-    def is_small(node: torch.fx.Node) -> bool:
-        if is_column(node) and node.target in (torch.ops.aten.reshape.default, torch.ops.aten.view.default):
-            return is_elementwise(node.all_input_nodes[0])
-        return is_scalar(node) and is_elementwise(node)
-
-    def is_elementwise(node: torch.fx.Node) -> bool:
-        converts = node.target is torch.ops.prims.convert_element_type.default
-        return converts or torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-    class ComputeScalarsOnce(CustomGraphPass):
+    class Rewrites(CustomGraphPass):
         def __call__(self, graph: torch.fx.Graph) -> None:
-            for node in list(filter(is_small, graph.nodes)):
-                readers = [user for user in node.users if is_elementwise(user) and not is_scalar(user)]
-                readers = [user for user in readers if not is_column(user) or is_scalar(node)]
-                if readers:
-                    with graph.inserting_after(node):
-                        stored = graph.call_function(torch.ops._inductor_test.realize.default, (node,))
-                    stored.meta["val"] = node.meta["val"]
-                    for reader in readers:
-                        reader.replace_input_with(node, stored)
+            for rewrite in rewrites:
+                rewrite(graph)
 
         def uuid(self) -> Any:
-            return get_hash_for_files((__file__,))
+            return get_hash_for_files((__file__, *files)), [rewrite.__name__ for rewrite in rewrites]
 
-    return ComputeScalarsOnce()
+    store_operator()  # registered before Inductor collects its lowerings
+    return Rewrites()
 
 
-@functools.cache
-def keep_no_masks() -> Any:
-    """An Inductor pass that has the backward pass compute its booleans again.
+def store_operator() -> Any:
+    """The operator that makes Inductor store a value."""
+    import torch._inductor.test_operators
 
-    They would be kept from the forward pass, for their small size, but CPU code stores them one at a time.
-    """
-    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-    from torch.utils.checkpoint import CheckpointPolicy
+    return torch.ops._inductor_test.realize.default
 
-    class KeepNoMasks(CustomGraphPass):
-        def __call__(self, graph: torch.fx.Graph) -> None:
-            for node in graph.nodes:
-                is_mask = getattr(node.meta.get("val"), "dtype", None) == torch.bool
-                tags = getattr(node.target, "tags", ())
-                if is_mask and (torch.Tag.pointwise in tags or getattr(node.target, "is_view", False)):
-                    node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
 
-        def uuid(self) -> Any:
-            return get_hash_for_files((__file__,))
-
-    return KeepNoMasks()
+def onednn_linear() -> Any:
+    """`(x, weight, bias, activation, its numbers, its algorithm)` on dense tensors. It has no gradient."""
+    return torch.ops.mkldnn._linear_pointwise.default
 
 
 def is_recompile_limit(error: Exception) -> bool:

@@ -65,7 +65,7 @@ def make_train_step(grad_fn: GradFn, optimizer: Optimizer, *, log_sums: bool = F
     `loss`, `weight`, `grad_norm` (before clipping), `learning_rate`, `nonfinite` and the loss's metrics.
     With `log_sums`, `logs["sums"]` is the `Loss` itself, from which a `Tally` computes an epoch's metrics.
 
-    >>> from purefit import gradient
+    >>> from purefit import gradient, optim
     >>> grad_fn = gradient(lambda params, buffers, x, key: Loss(((params - x) ** 2).sum(), len(x)))
     >>> optimizer = optim.sgd(0.5)
     >>> state = init_state(torch.tensor(0.0), optimizer, seed=0)

@@ -62,7 +62,9 @@ def test_each_optimizer_steps_as_it_does_eagerly(name):
     assert_same_steps(pf.jit(step, True, by_layer=True, backend="eager"), step, state, batches())
 
 
-@pytest.mark.parametrize("name", ["adadelta", "adagrad", "adam", "adamax", "adamw", "lion", "nadam", "radam", "rmsprop", "sgd"])
+@pytest.mark.parametrize(
+    "name", ["adadelta", "adagrad", "adam", "adamax", "adamw", "lion", "nadam", "radam", "rmsprop", "sgd"]
+)
 def test_an_optimizer_marked_elementwise_treats_each_element_alone(name):
     optimizer = pf.optim.chain(
         pf.optim.clip_by_value(1.0), getattr(pf.optim, name)(0.1), pf.optim.moving_average()

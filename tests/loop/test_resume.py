@@ -295,8 +295,8 @@ def test_a_failed_save_is_raised_and_the_earlier_checkpoint_serves(tmp_path, mon
 
 def test_a_folder_that_cannot_be_written_is_refused_before_any_step(tmp_path):
     script = (
-        "import os, sys, purefit as pf; os.chdir(sys.argv[1]); os.geteuid() or os.seteuid(65534);"
-        "list(pf.train(None, 0, [1], run_dir='.'))"
+        "import os, sys, purefit as pf; train = pf.train;"  # the other user may be unable to import
+        "os.chdir(sys.argv[1]); os.geteuid() or os.seteuid(65534); list(train(None, 0, [1], run_dir='.'))"
     )
     tmp_path.chmod(0o555)
     refused = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)

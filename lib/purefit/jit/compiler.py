@@ -11,7 +11,7 @@ from torch import Tensor
 
 from purefit import _torch, stages, tree
 from purefit.errors import EagerWarning, RecompileError
-from purefit.jit import replay
+from purefit.jit import passes, replay
 from purefit.jit.determinism import deterministic_kernels
 
 Result = TypeVar("Result")
@@ -101,13 +101,11 @@ class Compiler:
             options = {
                 "deterministic": self._deterministic,
                 "triton.cudagraphs": on_gpu and not self.by_layer,  # a layer's graph has one set of outputs
-                "post_grad_custom_post_pass": _torch.compute_scalars_once(),
+                **passes.options(by_layer_on_cpu=self.by_layer and not on_gpu),
                 # Every leaf's update reads the same few scalars. By default the search for fusions tries
                 # 64 partners for each such reader, and takes most of the compile time.
                 "max_fusion_buffer_group_pairwise_attempts": 6,
             }
-            if self.by_layer and not on_gpu:
-                options["joint_custom_post_pass"] = _torch.keep_no_masks()
 
         def jitted(*args: Any, **kwargs: Any) -> Any:
             return fn(*args, **kwargs)

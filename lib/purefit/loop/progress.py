@@ -88,7 +88,9 @@ class Progress:
                 pace if self._pace is None else self._pace + min(1, seconds / 10) * (pace - self._pace)
             )
             speed = (weight - self._drawn[2]) / seconds
-            parts.append(f"{speed:,.0f} {self._unit}/s" if self._unit else f"{1 / pace:,.1f} steps/s")
+            parts.append(
+                f"{speed:,.0f} {self._unit}/s" if self._unit and has_loss else f"{1 / pace:,.1f} steps/s"
+            )
             if self._steps:
                 parts.append(f"{timedelta(seconds=round(self._pace * max(self._steps - step, 0)))} left")
         self._drawn = now, step, weight

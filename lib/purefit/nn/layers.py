@@ -14,7 +14,7 @@ from purefit.random import Key
 Params: TypeAlias = dict[str, Any]
 Activation: TypeAlias = Literal["gelu", "relu"]
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": functional.gelu, "relu": functional.relu}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": functional.gelu, "relu": functional.relu}
 
 
 def init_linear(key: Key, inputs: int, outputs: int) -> Params:
@@ -42,7 +42,7 @@ def init_feed_forward(key: Key, width: int, hidden: int) -> Params:
 
 
 def feed_forward(params: Params, x: Tensor, activation: Activation) -> Tensor:
-    return linear(params["contract"], _ACTIVATIONS[activation](linear(params["expand"], x)))
+    return linear(params["contract"], ACTIVATIONS[activation](linear(params["expand"], x)))
 
 
 def sinusoidal_positions(positions: Tensor, width: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -81,7 +81,7 @@ def by_path(optimizers: Mapping[Any, Optimizer], default: Optimizer | None = Non
         return routes, *(part.init(share) if share else () for part, share in zip(parts, shares, strict=True))
 
     def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
-        routes, *states = state
+        routes, states = state[0], list(state[1:])  # torch 2.11 traces a starred name as a tuple
         own_grads, own_params = _share(grads, routes, len(parts)), _share(params, routes, len(parts))
         updates: dict[str, Tensor] = {}
         for index, part in enumerate(parts):

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from purefit import nn
-from purefit.nn import KeysValues, Params
-from purefit.translation import products, transformer
+from purefit.nn import KeysValues, Params, products
+from purefit.translation import transformer
 from purefit.translation.config import ModelConfig
 from purefit.translation.packing import Rows
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from purefit import random, tree
 from purefit.errors import ConfigError, require_positive
-from purefit.nn import Params
-from purefit.translation import decoding, packing, products, search
+from purefit.nn import Params, products
+from purefit.translation import decoding, packing, search
 from purefit.translation.config import MAX_BEAM, TrainConfig, check_search
 from purefit.translation.packing import BOS, EOS, PAD, Sentence
 from purefit.translation.search import Hypothesis

@@ -1,0 +1,108 @@
+"""Rewrites of Inductor's graphs, for faster code or a shorter compilation."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from purefit import _torch
+from purefit.nn import products
+
+aten = torch.ops.aten
+
+
+@functools.cache
+def options(*, by_layer_on_cpu: bool) -> dict[str, Any]:
+    """The passes, under the names of Inductor's options."""
+    last = [_compute_scalars_once, *([_multiply_by_onednn] if products.ONEDNN_IS_FASTER else [])]
+    found = {"post_grad_custom_post_pass": _torch.graph_pass(last, [__file__, products.__file__])}
+    if by_layer_on_cpu:
+        found["joint_custom_post_pass"] = _torch.graph_pass([_keep_no_masks], [__file__])
+    return found
+
+
+def _is_scalar(node: Node) -> bool:
+    return isinstance(value := node.meta.get("val"), torch.Tensor) and value.ndim == 0
+
+
+def _is_column(node: Node) -> bool:
+    """`[n, 1, ...]`, as which `vmap` hands each member's scalar to that member's tensors."""
+    shape = getattr(node.meta.get("val"), "shape", ())
+    return len(shape) > 1 and all(type(size) is int and size == 1 for size in shape[1:])
+
+
+def _is_elementwise(node: Node) -> bool:
+    converts = node.target is torch.ops.prims.convert_element_type.default
+    return converts or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _compute_scalars_once(graph: Graph) -> None:
+    """Store each scalar before the large tensors that read it are computed.
+
+    Inductor would copy the code behind a learning rate, a bias correction or a key into every kernel that
+    reads it, which is slow to compile and is run again for each element.
+    """
+
+    def is_small(node: Node) -> bool:
+        if _is_column(node) and node.target in (aten.reshape.default, aten.view.default):
+            return _is_elementwise(node.all_input_nodes[0])
+        return _is_scalar(node) and _is_elementwise(node)
+
+    for node in list(filter(is_small, graph.nodes)):
+        readers = [user for user in node.users if _is_elementwise(user) and not _is_scalar(user)]
+        readers = [user for user in readers if not _is_column(user) or _is_scalar(node)]
+        if readers:
+            with graph.inserting_after(node):
+                stored = graph.call_function(_torch.store_operator(), (node,))
+            stored.meta["val"] = node.meta["val"]
+            for reader in readers:
+                reader.replace_input_with(node, stored)
+
+
+def _keep_no_masks(graph: Graph) -> None:
+    """Have the backward pass compute its booleans again.
+
+    They would be kept from the forward pass, for their small size, but CPU code stores them one at a time.
+    """
+    for node in graph.nodes:
+        is_mask = getattr(node.meta.get("val"), "dtype", None) == torch.bool
+        if is_mask and (_is_elementwise(node) or getattr(node.target, "is_view", False)):
+            node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+
+
+def _multiply_by_onednn(graph: Graph) -> None:
+    """Give large fp32 products to oneDNN."""
+    for node in [
+        x for x in graph.nodes if x.target in (aten.mm.default, aten.addmm.default) and not x.kwargs
+    ]:
+        bias, left, right = (None, *node.args)[-3:]
+        rows, columns = left.meta["val"], right.meta["val"]
+        sizes = (*rows.shape, columns.shape[1])
+        known = all(type(size) is int for size in sizes) and rows.is_cpu and rows.dtype == torch.float32
+        if not known or math.prod(sizes) < products.LEAST_WORK or min(sizes) < products.LEAST_ROWS:
+            continue
+        if bias is not None and (bias.meta["val"].shape != sizes[2:] or not bias.meta["val"].is_contiguous()):
+            continue
+        node.target, node.args = torch.ops.purefit.product.default, (left, right, bias)
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    # It copies a transposed left operand, so let that be the smaller one.
+    if bias is None and not left.is_contiguous() and left.numel() > right.numel():
+        return _product(right.T, left.T, None).T.contiguous()
+    dense = right.is_contiguous() or right.T.is_contiguous()
+    return _torch.onednn_linear()(left, right.T if dense else right.T.contiguous(), bias, "none", [], "")
+
+
+def _product_shape(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    return left.new_empty(left.shape[0], right.shape[1])
+
+
+# An operator of our own, because Inductor takes oneDNN's only for constant weights.
+torch.library.define("purefit::product", "(Tensor left, Tensor right, Tensor? bias) -> Tensor")
+torch.library.impl("purefit::product", "cpu", _product)
+torch.library.register_fake("purefit::product", _product_shape)
