@@ -3,7 +3,7 @@
 import re
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -238,7 +238,7 @@ def has_cpp_compiler() -> bool:
     return True
 
 
-def graph_pass(rewrites: list[Callable[[torch.fx.Graph], None]], files: list[str]) -> Any:
+def graph_pass(rewrites: Sequence[Callable[[torch.fx.Graph], None]], files: list[str]) -> Any:
     """An Inductor pass that makes `rewrites` in turn. Its results are cached until one of `files` changes."""
     from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
@@ -252,6 +252,19 @@ def graph_pass(rewrites: list[Callable[[torch.fx.Graph], None]], files: list[str
 
     store_operator()  # registered before Inductor collects its lowerings
     return Rewrites()
+
+
+def add_nodes(before: torch.fx.Node, fn: Callable[..., torch.Tensor], *inputs: Any) -> Any:
+    """Add the operations of `fn(*inputs)` to a graph that is about to be lowered. Gives the result's node."""
+    from torch._inductor.pattern_matcher import fwd_only
+
+    values = [one.meta["val"] for one in inputs]
+    with values[0].fake_mode:
+        traced = fwd_only(lambda *args: fn(*args), values).graph
+    known = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
+    with before.graph.inserting_before(before):
+        result = before.graph.graph_copy(traced, known)
+    return result[0] if isinstance(result, (list, tuple)) else result
 
 
 def store_operator() -> Any:

@@ -1,7 +1,11 @@
+from pathlib import Path
+
 import pytest
 import torch
+from torch import nn
 
 import purefit as pf
+from purefit import _torch
 from purefit.jit import passes
 from purefit.nn import products
 from tests.helpers import assert_close, assert_identical
@@ -34,3 +38,31 @@ def test_products_by_onednn_equal_torchs_in_every_layout(monkeypatch):
         assert_identical(jitted(*args), first)
     assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 5
     assert_close(first, multiply(*args), 1e-4)
+
+
+@pytest.mark.inductor
+def test_a_convolutional_network_has_torchs_gradient_with_ties_and_ragged_tiles():
+    torch.manual_seed(0)
+    first = (
+        nn.MaxPool2d((1, 2)),
+        nn.Conv2d(1, 4, 3, padding=1),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        nn.MaxPool2d((3, 2)),
+    )
+    ragged, overlapping = nn.MaxPool2d(2), nn.MaxPool2d(2, 1)
+    net = nn.Sequential(*first, nn.Conv2d(4, 4, 1), ragged, overlapping).double()
+    model, key = pf.from_module(net), pf.random.key(0)
+    x = pf.random.bernoulli(key, 0.3, (3, 1, 15, 16)).double() + 100  # many ties, and a mean far from zero
+
+    def loss_fn(inputs, buffers, batch, key):
+        output, buffers = model.apply(inputs[0], buffers, key, inputs[1], train=True)
+        return pf.Loss(output.square().sum(), 1, buffers)
+
+    with _torch.generated_calls() as calls:
+        grads, loss = pf.jit(pf.gradient(loss_fn))((model.params, x), model.buffers, None, key)
+    (total := net(x.requires_grad_()).square().sum()).backward()
+    assert_close(grads, ({name: leaf.grad for name, leaf in net.named_parameters()}, x.grad), 1e-8)
+    assert_close((loss.total, loss.buffers), (total.detach(), dict(net.named_buffers())), 1e-10)
+    code = Path(calls[0].code.__code__.co_filename).read_text("utf-8")
+    assert "welford" not in code and "maximum" in code  # the rewrites took place

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from purefit import _torch, stages, tree
+from purefit import _torch, heap, stages, tree
 from purefit.errors import EagerWarning, RecompileError
 from purefit.jit import passes, replay
 from purefit.jit.determinism import deterministic_kernels
@@ -98,6 +98,7 @@ class Compiler:
             if not _torch.has_cpp_compiler():
                 _say_no_compiler()
                 return fn
+            heap.keep_freed_memory()
             options = {
                 "deterministic": self._deterministic,
                 "triton.cudagraphs": on_gpu and not self.by_layer,  # a layer's graph has one set of outputs

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from purefit import _torch
+from purefit.jit import images
 from purefit.nn import products
 
 aten = torch.ops.aten
@@ -18,8 +19,14 @@ aten = torch.ops.aten
 @functools.cache
 def options(*, by_layer_on_cpu: bool) -> dict[str, Any]:
     """The passes, under the names of Inductor's options."""
-    last = [_compute_scalars_once, *([_multiply_by_onednn] if products.ONEDNN_IS_FASTER else [])]
-    found = {"post_grad_custom_post_pass": _torch.graph_pass(last, [__file__, products.__file__])}
+    last = [
+        images.rewrite,
+        _compute_scalars_once,
+        *([_multiply_by_onednn] if products.ONEDNN_IS_FASTER else []),
+    ]
+    found = {
+        "post_grad_custom_post_pass": _torch.graph_pass(last, [__file__, images.__file__, products.__file__])
+    }
     if by_layer_on_cpu:
         found["joint_custom_post_pass"] = _torch.graph_pass([_keep_no_masks], [__file__])
     return found
@@ -79,7 +86,7 @@ def _multiply_by_onednn(graph: Graph) -> None:
     for node in [
         x for x in graph.nodes if x.target in (aten.mm.default, aten.addmm.default) and not x.kwargs
     ]:
-        bias, left, right = (None, *node.args)[-3:]
+        bias, left, right = node.args if len(node.args) == 3 else (None, *node.args)
         rows, columns = left.meta["val"], right.meta["val"]
         sizes = (*rows.shape, columns.shape[1])
         known = all(type(size) is int for size in sizes) and rows.is_cpu and rows.dtype == torch.float32

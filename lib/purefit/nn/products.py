@@ -59,7 +59,7 @@ class EveryLinear(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not functional.linear or kwargs:
             return func(*args, **kwargs or {})
-        x, weight, bias = (*args, None)[:3]
+        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         return linear({"weight": weight, "bias": bias}, x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
 
 

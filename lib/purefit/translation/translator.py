@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from purefit import random, tree
+from purefit import heap, random, tree
 from purefit.errors import ConfigError, require_positive
 from purefit.nn import Params, products
 from purefit.translation import decoding, packing, search
@@ -94,7 +94,7 @@ class Translator:
 
     @torch.inference_mode()
     def _chunk(self, lines: list[tuple[int, str]], find: _Find, budget: int) -> list[list[Translation]]:
-        _keep_freed_memory()
+        heap.keep_freed_memory()
         encoded = self.tokenizer.encode(line for _, line in lines)
         parts = {
             number: self._parts(line, tokens) for (number, line), tokens in zip(lines, encoded, strict=True)
@@ -161,14 +161,6 @@ class Translator:
         step = functools.partial(decoding.step, params, model)
         decoder = search.Decoder(decoding.start(params, model, rows), step, decoding.select, predict)
         return decoder, rows.tokens.new_tensor([len(source) + EXTRA_TOKENS for source in sources])
-
-
-def _keep_freed_memory() -> None:
-    """glibc keeps freed memory up to twice the largest block, below 32 MiB, that it has seen freed.
-
-    Without such a block, each step would hand its tensors' pages back and fault them in again.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def _joined(parts: Sequence[Translation]) -> Translation:
