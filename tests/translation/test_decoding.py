@@ -13,6 +13,7 @@ from purefit.translation import (
     decoding,
     packing,
     transformer,
+    translator,
 )
 from tests.helpers import assert_close
 
@@ -87,3 +88,19 @@ def test_the_cache_keeps_only_what_a_beam_can_see():
         cache = decoding.select(cache, torch.tensor([0]), torch.zeros(1, 8, dtype=torch.int64))
         _, cache = decoding.step(params, SMALL, cache, torch.full((1, 8), 5))
     assert cache.target.mask.shape[-1] <= 64
+
+
+def test_batches_side_by_side_give_the_same_and_leave_the_threads_as_they_were(monkeypatch):
+    tokenizer = Tokenizer.train(["a dog"], 259)
+    model = dataclasses.replace(SMALL, vocabulary=len(tokenizer))
+    config = dataclasses.replace(PRESETS["multi30k-quick"], model=model)
+    ours, lines = (
+        Translator(random_params(model, torch.float64), config, tokenizer),
+        ["a dog", "a", "", "dog a g"],
+    )
+    together, threads = ours.translate(lines, beam=2), torch.get_num_threads()
+    monkeypatch.setattr(translator, "_BATCH_TOKENS", 1)
+    with monkeypatch.context() as patched:
+        patched.setattr(torch, "get_num_threads", lambda: 2)
+        assert ours.translate(lines, beam=2) == together
+    assert torch.get_num_threads() == threads

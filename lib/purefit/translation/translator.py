@@ -13,7 +13,7 @@ from torch import Tensor
 from purefit import heap, random, tree
 from purefit.errors import ConfigError, require_positive
 from purefit.nn import Params, products
-from purefit.translation import decoding, packing, search
+from purefit.translation import decoding, packing, search, threads
 from purefit.translation.config import MAX_BEAM, TrainConfig, check_search
 from purefit.translation.packing import BOS, EOS, PAD, Sentence
 from purefit.translation.search import Hypothesis
@@ -92,7 +92,6 @@ class Translator:
         budget = _BATCH_TOKENS // max(beam, n_best)
         return itertools.chain.from_iterable(self._chunk(chunk, find, budget) for chunk in chunks)
 
-    @torch.inference_mode()
     def _chunk(self, lines: list[tuple[int, str]], find: _Find, budget: int) -> list[list[Translation]]:
         heap.keep_freed_memory()
         encoded = self.tokenizer.encode(line for _, line in lines)
@@ -101,13 +100,17 @@ class Translator:
         }
         places = [(number, part) for number, line in parts.items() for part in range(len(line))]
         sources = [parts[number][part] for number, part in places]
+
+        @torch.inference_mode()
+        def search_batch(batch: list[int]) -> list[list[Hypothesis]]:
+            return find([sources[index] for index in batch], [places[index] for index in batch])
+
         found: dict[tuple[int, int], list[Translation]] = {}
-        for batch in _by_length(sources, budget):
-            batch_places = [places[index] for index in batch]
-            results = find([sources[index] for index in batch], batch_places)
+        batches, device = list(_by_length(sources, budget))[::-1], self.params["embedding"].device
+        for batch, results in zip(batches, threads.each(search_batch, batches, device), strict=True):
             texts = iter(self.tokenizer.decode([one.tokens for result in results for one in result]))
-            for place, result in zip(batch_places, results, strict=True):
-                found[place] = [Translation(next(texts), one.score) for one in result]
+            for index, result in zip(batch, results, strict=True):
+                found[places[index]] = [Translation(next(texts), one.score) for one in result]
 
         by_line = ([found[number, part] for part in range(len(line))] for number, line in parts.items())
         return [list(map(_joined, zip(*line, strict=False))) or [Translation("", 0.0)] for line in by_line]

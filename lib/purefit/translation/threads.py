@@ -1,0 +1,35 @@
+"""Searching several batches side by side. A step's operations are too small to share among threads well."""
+
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import threadpoolctl
+import torch
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+_MOST_WORKERS = 4  # more would wait for Python's lock
+
+
+def each(fn: Callable[[Job], Result], jobs: Sequence[Job], device: torch.device) -> list[Result]:
+    """`fn` of each job, with torch's CPU threads shared among them. The longest jobs should come first."""
+    threads = torch.get_num_threads()
+    workers = min(len(jobs), threads, _MOST_WORKERS)
+    if workers < 2 or device.type != "cpu" or torch.is_autocast_enabled("cpu"):
+        return list(map(fn, jobs))
+    openmp = _openmp()
+
+    def start() -> None:
+        torch.get_num_threads()  # torch sets a new thread's number at its first use
+        openmp.limit(limits=threads // workers)  # for this thread alone, unlike torch.set_num_threads
+
+    with ThreadPoolExecutor(workers, initializer=start) as pool:
+        return list(pool.map(fn, jobs))
+
+
+@functools.cache
+def _openmp() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController().select(user_api="openmp")
