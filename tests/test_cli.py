@@ -175,6 +175,7 @@ def test_bad_settings_are_refused_in_one_line_before_any_work(texts, tmp_path, c
         ("translate {run} --checkpoint newest", 2, "['newest']; see"),
         ("translate {run} --checkpoint 7", 1, "7"),
         ("translate {run} --average 0", 1, "cannot average 0"),
+        ("translate {run} --n-best 0", 1, "n_best must"),
         ("translate {run} --n-best 9", 1, "n_best must lie"),
         ("translate {run} --length-penalty nan", 1, "length_penalty must lie"),
         ("translate {run} --sample 1 --temperature 0", 1, "temperature must be above 0"),
@@ -376,3 +377,33 @@ def test_a_spreadsheet_trains_and_scores_like_the_same_text_in_two_files(run_dir
         results.append((capsys.readouterr().out, translation.load(tmp_path / str(number)).params))
     assert results[0][0] == results[1][0]
     assert_identical(results[0][1], results[1][1])
+
+
+def test_a_sheet_goes_with_text_files_and_trains_repeatably(texts, tmp_path, capsys, monkeypatch):
+    (sheet := tmp_path / "sheet.tsv").write_text('de\ten\n"Hund."\t"dog."\n')
+    (tmp_path / "valid.en").write_text("dog.\n")
+    (tmp_path / "valid.de").write_text("Hund.\n")
+    modes, make_step = [], translation.training.make_step
+
+    def watched(config):
+        step = make_step(config)
+        return lambda *args: modes.append(torch.are_deterministic_algorithms_enabled()) or step(*args)
+
+    monkeypatch.setattr(translation.training, "make_step", watched)
+    flags = f"{TINY} --steps 1 --no-compile --run-dir {tmp_path}/run --spreadsheet --train {sheet} --valid"
+    assert cli.main(f"train {flags} {tmp_path}/valid.en {tmp_path}/valid.de".split()) == 0
+    assert "dog. -> Hund." in capsys.readouterr().err
+    assert modes == [True]
+    assert cli.main(f"train {flags} {shutil.copy(sheet, tmp_path / 'a')} {tmp_path}/a".split()) == 1
+    assert "or two sheets" in capsys.readouterr().err
+
+    sheet.write_text("German\tEnglish\nHund.\tdog.\n")
+    assert cli.main(f"evaluate {tmp_path}/run {sheet}".split()) == 1
+    assert cli.main(f"evaluate {tmp_path}/run {sheet} --languages English German".split()) == 0
+
+
+def test_the_version_does_not_wait_for_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "purefit", "--version"]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert shown.stdout.startswith("purefit 0.")
+    assert " torch\n" not in shown.stderr

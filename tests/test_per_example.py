@@ -265,3 +265,14 @@ def norms_of(batch):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mistake()
+
+
+@pytest.mark.parametrize("column", [["a", "b"], [1.0, 2.0], [[1], [2, 3]]])
+def test_a_column_that_is_no_tensor_is_refused(column):
+    with pytest.raises(pf.errors.DataError, match="each example would get whole"):
+        pf.per_example.gradients(squared_error)(PARAMS, {}, {"x": torch.ones(2), "other": column}, KEY)
+
+
+def test_a_negative_bound_from_the_buffers_never_flips_the_gradient():
+    grad_fn = pf.per_example.clipped(lambda w, _, x, key: pf.Loss((w * x).sum(), 1), lambda b: b["bound"])
+    assert grad_fn(torch.tensor(1.0), {"bound": torch.tensor(-1.0)}, torch.ones(2), KEY)[0].isnan()

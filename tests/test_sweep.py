@@ -243,3 +243,33 @@ def test_the_standard_error_is_scipys():
     values = torch.tensor([[1.0, 2.0, 4.0, torch.nan], [0.0, 5.0, 6.0, 9.0]], dtype=torch.float64)
     expected = scipy.stats.sem(values.numpy(), axis=1, nan_policy="omit")
     np.testing.assert_allclose(pf.sweep.summary(values).stderr, expected)
+
+
+def constant_ensemble(outputs, combine):
+    model = pf.Model(outputs[0], {}, lambda params, buffers, key, *args, **kwargs: (params, buffers))
+    joined = pf.sweep.ensemble(model, pf.sweep.stack([pf.init_state(x, OPTIMIZER) for x in outputs]), combine)
+    return joined.apply(joined.params, joined.buffers, pf.random.key(0))[0]
+
+
+@pytest.mark.parametrize("combine", ["mean", "probabilities"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_an_ensemble_leaves_out_a_member_that_is_not_finite(combine, bad):
+    outputs = torch.tensor([[[1, 2, -torch.inf]], [[3, 1, -torch.inf]], [[bad, 1e30, -torch.inf]]])
+    torch.testing.assert_close(constant_ensemble(outputs, combine), constant_ensemble(outputs[:2], combine))
+
+
+@pytest.mark.parametrize("shape", [(2, 4), (2, 4, 1)])
+def test_an_ensemble_of_probabilities_needs_classes(shape):
+    with pytest.raises(ValueError, match="two or more classes"):
+        constant_ensemble(torch.ones(shape), "probabilities")
+
+
+def test_a_summary_takes_a_list():
+    assert pf.sweep.summary([0.1, 0.2]).mean == pytest.approx(0.15)
+
+
+def test_differentiable_goes_inside_the_sweep():
+    inside = pf.sweep.vmap(pf.optim.differentiable(STEP))
+    assert_close(inside(FIRST, BATCHES[0]), pf.sweep.vmap(STEP)(FIRST, BATCHES[0]))
+    with pytest.raises(ValueError, match="one run's step"):
+        pf.optim.differentiable(pf.sweep.vmap(STEP))(FIRST, BATCHES[0])

@@ -171,3 +171,8 @@ def test_ordinary_training_keeps_no_graph(wrap):
     first = pf.init_state(dict(net.named_parameters()), optimizer, buffers=dict(net.named_buffers()))
     for result in pf.train(step, first, BATCHES, 2, micro_batches=2):
         assert not any(leaf.requires_grad for leaf in pf.tree.leaves(result))
+
+
+def test_differentiable_names_the_logs_that_it_needs():
+    with pytest.raises(ValueError, match="'nonfinite' and 'weight'"):
+        optim.differentiable(lambda state, batch: (state, {}))(PARAMS, BATCHES[0])

@@ -102,7 +102,17 @@ def test_every_table_gives_the_same_pairs(tmp_path, name):
         ("a.jsonl", b'{"en": "a", "de": 0}', "line 1, has a sentence that is not a string"),
         ("a.parquet", TABLES["hub.parquet"], "row 1, has the keys"),
         ("a.parquet", TABLES["hub.parquet"][:-9], r"cannot read .*a\.parquet"),
-        ("a.csv", b"a,b\n", "two text files"),
+        ("a.txt", b"a,b\n", "two text files"),
+        ("a.tsv", b"FR\tEN\na\tb\n", "line 1, looks like the header"),
+        ("a.tsv", b"FR-FR\tEN-US\na\tb\n", "line 1, looks like the header"),
+        ("a.csv", b"Title,\nFrench,English\na,b\n", "line 2, looks like the header"),
+        ("a.tsv", b"Theirs\tOurs\nde\ten\na\tb\n", "line 2, is a header, but line 1"),
+        ("a.tsv", b"de\ten\nGerman\tEnglish\na\tb\n", "line 2, .*keep one header row"),
+        ("a.csv", b"Yes, sir;Ja\n", "could be separated by ';' or ','"),
+        ("a.csv", "a,b\n".encode("utf-16-le"), "line 1, has a NUL"),
+        ("a.csv", b"en,de\n", "only a header"),
+        ("a.xlsx", b"PK", "is a workbook"),
+        ("a.json", b'[\n{"en": "a", "de": "b"}]', "is a JSON array"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -142,8 +152,8 @@ def test_a_spreadsheet_gives_its_cells(tmp_path, name, separator, encoding, head
     ("content", "message"),
     [
         (b'a\t"b\nc"\n"d\te\nf\tg\n', "line 3, is not quoted as a spreadsheet quotes"),
-        (b'a,"b\nc"\nd,e\nf,g,h\n', "line 4, has 3 columns"),
-        (b"id,English,French\n", "line 1, has 3 columns.*--languages"),
+        (b'a\t"b\nc"\nd\te\nf\tg\th\n', "line 4, has 3 columns"),
+        (b"id\tEnglish\tFrench\n", "line 1, has 3 columns.*--languages"),
         ("a\té\n".encode("cp1252"), "neither UTF-8 nor UTF-16"),
         (b"", "is empty"),
     ],
@@ -162,3 +172,23 @@ def test_a_spreadsheet_that_is_read_as_plain_tsv_points_to_the_flag(tmp_path):
     path.write_bytes(saved_by_a_spreadsheet([("a", "b\nc")]))
     with pytest.raises(DataError, match=r"line 2, .*--spreadsheet"):
         list(Corpus([path]))
+
+
+@pytest.mark.parametrize("above", ["", "\n", "Title\n", "Title{0}\n{0}\n", "sep={0}\n"])
+@pytest.mark.parametrize(("name", "separator"), [("a.tsv", "\t"), ("a.csv", ";")])
+def test_a_header_is_found_below_titles(tmp_path, above, name, separator):
+    (tmp_path / name).write_text((above + "de{0}en\nJa, gut{0}Yes\n").format(separator))
+    assert list(Corpus(tmp_path / name)) == [("Yes", "Ja, gut")]
+    assert list(Corpus([tmp_path / name] * 2)) == [("Yes", "Ja, gut")] * 2
+
+
+@pytest.mark.parametrize("pair", [("Hi", "Hi"), ("OK", "OK"), ("No", "Ne"), ("Go", "Va")])
+def test_a_short_first_pair_is_no_header(tmp_path, pair):
+    (tmp_path / "a.tsv").write_text("\t".join(pair))
+    assert list(Corpus(str(tmp_path / "a.tsv"))) == [pair]
+
+
+def test_quotes_around_every_cell_give_a_warning(tmp_path):
+    (tmp_path / "a.tsv").write_text('"a"\t"b"\n"c"\t"d"\n')
+    with pytest.warns(UserWarning, match="every cell.*--spreadsheet"):
+        assert next(iter(list(Corpus(tmp_path / "a.tsv")))) == ('"a"', '"b"')

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from purefit.loop import history, run_folder
 from purefit.text import printable
 from purefit.translation import Corpus, Tokenizer, datasets
 from purefit.translation.config import Tokenize
-from purefit.translation.corpus import decode_lines, is_table, parallel_lines
+from purefit.translation.corpus import parallel_lines
+from purefit.translation.reading import decode_lines, lines
+from purefit.translation.tables import is_table
 
 
 def run(name: str, flags: Any) -> None:
@@ -71,12 +74,22 @@ def _train(flags: options.Train) -> None:
         _print_scores(hypotheses, [references], flags.config.tokenize, "validation ")
 
 
+def _corpus(paths: list[Path], flags: options.Train) -> Corpus:
+    """One --spreadsheet serves --train and --valid, of which either may still be two text files."""
+    texts = len(paths) == 2 and not any(map(is_table, paths))
+    if texts and flags.spreadsheet and all(x.is_file() and "\t" in next(lines(x), "") for x in paths):
+        raise DataError(
+            f"{paths[0]} and {paths[1]} could be SRC and TGT, or two sheets; end the names of sheets in .tsv"
+        )
+    return Corpus(paths, flags.config.languages, flags.spreadsheet and not texts)
+
+
 def _corpora(flags: options.Train) -> tuple[Corpus, Corpus | None]:
-    valid = None if flags.valid is None else Corpus(flags.valid, flags.config.languages, flags.spreadsheet)
+    valid = None if flags.valid is None else _corpus(flags.valid, flags)
     if valid is not None:
         valid.checksums()  # refuses a pipe now, and not when it is read again at the end
     if flags.train is not None:
-        return Corpus(flags.train, flags.config.languages, flags.spreadsheet), valid
+        return _corpus(flags.train, flags), valid
     splits = datasets.fetch(flags.config.dataset, flags.config.languages)
     if pf.distributed.is_main():
         tell(f"the test set is {' '.join(map(str, splits['test'].paths))}")
@@ -102,7 +115,7 @@ def _translate(flags: options.Translate) -> None:
 def _evaluate(flags: options.Evaluate) -> None:
     translator, files = _load(flags, _device(flags)), flags.files
     several = len(files) > 2 and not flags.spreadsheet and not any(map(is_table, files))
-    languages = translator.config.languages
+    languages = flags.languages or translator.config.languages
     if not (rows := list(parallel_lines(files) if several else Corpus(files, languages, flags.spreadsheet))):
         raise DataError(f"{files[0]} is empty")
     sources, *references = zip(*rows, strict=True)

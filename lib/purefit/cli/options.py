@@ -14,7 +14,7 @@ Files = Annotated[list[Path] | None, tyro.conf.arg(metavar="SRC TGT | TABLE ..."
 Spreadsheet = Annotated[
     bool,
     tyro.conf.FlagCreatePairsOff,
-    tyro.conf.arg(help="The files are tables as a spreadsheet saves them: TSV or CSV, with quoted cells."),
+    tyro.conf.arg(help="Tables are as a spreadsheet saves them, with quoted cells. A .csv always is."),
 ]
 RunDir = Annotated[Positional[Path], tyro.conf.arg(metavar="DIR", help="The run's folder.")]
 
@@ -34,8 +34,8 @@ class Train(OnDevice):
     run_dir: Path
     """Where the tokenizer, settings and checkpoints go."""
     train: Files = None
-    """Two text files with a sentence on each line, or TSV, JSON Lines or Parquet files. By default, the
-    preset's data set is downloaded."""
+    """Two text files with a sentence on each line, or TSV, CSV, JSON Lines or Parquet files. By default,
+    the preset's data set is downloaded."""
     valid: Files = None
     """The same, to score the model on as it trains."""
     spreadsheet: Spreadsheet = False
@@ -90,6 +90,8 @@ class Evaluate(Searching):
     files: Annotated[Positional[list[Path]], tyro.conf.arg(metavar="SRC REF [REF ...]")]
     """The sentences and their translations, as plain text. Or one table with both."""
     spreadsheet: Spreadsheet = False
+    languages: Annotated[tuple[str, str] | None, tyro.conf.arg(metavar="SRC TGT")] = None
+    """The names of a table's source and target. By default, the run's own."""
     tokenize: Tokenize | None = None
     """How BLEU splits words. By default, the run's own."""
 

@@ -17,10 +17,10 @@ def direction(monitor: str, mode: Mode | None) -> Mode:
     """Whether less or more of `monitor` is better. Only the names of built-in scores need no `mode`."""
     if mode in ("min", "max"):
         return mode
-    if mode is None and re.fullmatch(r"(val_)?(loss|mse|mae|perplexity)", monitor):
+    if mode is None and re.fullmatch(r"(val_)?(loss|mse|mae|l1|perplexity)", monitor):
         return "min"
     if mode is None and re.fullmatch(
-        r"(val_)?((bin(ary)?_)?acc(uracy)?|precision|recall|f[\d.]+|top_?\d+)", monitor
+        r"(val_)?((bin(ary)?_)?(acc(uracy)?|precision|recall|f[\d.]+)|top_?\d+)", monitor
     ):
         return "max"
     raise ConfigError(f"say whether {monitor!r} should fall or rise, with mode='min' or mode='max'")

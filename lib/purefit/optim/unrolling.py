@@ -1,6 +1,6 @@
 """Making a train step safe to differentiate through."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from purefit import nested, tree
+from purefit.errors import ConfigError
 
 
 def differentiable(train_step: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -21,7 +22,7 @@ def differentiable(train_step: Callable[[Any, Any], Any]) -> Callable[[Any, Any]
     def step(state: Any, batch: Any) -> Any:
         with sdpa_kernel(SDPBackend.MATH):
             _, trial = train_step(tree.map(_detached, state), nested.map_tensors(_detached, batch))
-            skipped = trial["nonfinite"] | (trial["weight"] == 0)
+            skipped = _skipped(trial)
 
             def gate(x: Any) -> Any:
                 """`x`, through which no derivative of a skipped update passes, not even NaN."""
@@ -35,6 +36,18 @@ def differentiable(train_step: Callable[[Any, Any], Any]) -> Callable[[Any, Any]
         return tree.map(bypass, state, new_state), logs
 
     return step
+
+
+def _skipped(logs: Any) -> Tensor:
+    if not isinstance(logs, Mapping) or "nonfinite" not in logs or "weight" not in logs:
+        raise ConfigError(
+            "differentiable needs the logs 'nonfinite' and 'weight' to tell a skipped update; "
+            "wrap the step from pf.make_train_step itself"
+        )
+    skipped = logs["nonfinite"] | (logs["weight"] == 0)
+    if skipped.ndim:  # members share a batch, so it cannot be gated for each from outside
+        raise ConfigError("differentiable takes one run's step; write pf.sweep.vmap(differentiable(step))")
+    return skipped
 
 
 def _is_float(leaf: Any) -> bool:

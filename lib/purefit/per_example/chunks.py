@@ -1,8 +1,10 @@
 """Cutting a batch into chunks, and running a gradient function on each example of one."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -34,12 +36,34 @@ def split(batch: Any, key: Key, chunk_size: int | None) -> list[tuple[Any, Tenso
             "per-example gradients need a batch of one or more examples, whose tensors all have a row for "
             f"each, but the first axes have the lengths {counts}. What all examples share belongs in buffers"
         )
+    if _has_plain_column(batch, counts[0]):
+        raise DataError(
+            "the batch has a column of text or a list of numbers, which each example would get whole; "
+            "make it a tensor, or leave it out. What all examples share belongs in buffers"
+        )
     keys = random.split(key, counts[0])
     if chunk_size is None or counts[0] <= chunk_size:
         return [(batch, keys)]
     stages.keep_loop_on_host()  # in one graph, nothing would keep the chunks from being in memory at once
     cuts = [slice(start, start + chunk_size) for start in range(0, counts[0], chunk_size)]
     return [(_rows(batch, cut), keys[cut]) for cut in cuts]
+
+
+def _has_plain_column(batch: Any, count: int) -> bool:
+    """Whether something has an item for each example, but is no tensor that vmap could split."""
+    if isinstance(batch, np.ndarray):
+        return not torch.compiler.is_compiling() and batch.ndim > 0 and batch.dtype.kind not in "biufc"
+    if isinstance(batch, (list, tuple)):
+        if not nested.row_counts(batch) and not hasattr(batch, "_fields") and len(batch) == count:
+            return True
+        children = list(batch)
+    elif isinstance(batch, Mapping):
+        children = [batch[name] for name in batch]
+    elif dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        children = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
+    else:
+        return False
+    return any(_has_plain_column(child, count) for child in children)
 
 
 def _rows(batch: Any, cut: slice) -> Any:

@@ -38,7 +38,8 @@ def clipped(loss_fn: LossFn, max_norm: Setting, *, chunk_size: int | None = None
     """A gradient function that gives the sum over examples of `g · min(1, max_norm / ‖g‖)`.
 
     `max_norm` is a number, or a function that reads it from the buffers. The step logs the examples' mean
-    `example_norm` before clipping, and the share of them that was `clipped`. See `map` for the rest.
+    `example_norm` before clipping, and the share of them that was `clipped`. A negative bound from the
+    buffers makes the gradient NaN. See `map` for the rest.
 
     >>> grad_fn = clipped(lambda w, buffers, x, key: Loss((w * x).sum(), len(x)), max_norm=2.0)
     >>> grads, loss = grad_fn(torch.tensor(1.0), {}, torch.tensor([1.0, 30.0]), random.key(0))
@@ -70,6 +71,8 @@ def _add_chunk(
     (grads, norms), losses = chunks.run(grad_fn, _with_norm, params, buffers, chunk, keys)
     over = norms > bound
     factors = torch.where(over, bound / torch.where(over, norms, 1), 1)
+    if callable(max_norm):  # a graph cannot raise, but the step skips and reports a NaN
+        factors = torch.where(torch.as_tensor(bound) >= 0, factors, torch.nan)
     summed = tree.map(lambda old, new: old + (new * _by_row(factors, new)).sum(0), summed, grads)
 
     weights = torch.as_tensor(losses.weight)

@@ -1,9 +1,9 @@
 """A sweep's members as one model."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from purefit import nested, random, tree
@@ -14,9 +14,29 @@ from purefit.step import TrainState
 from purefit.sweep.members import size
 from purefit.tree import Tree
 
+
+def _mean(outputs: Tensor) -> Tensor:
+    finite = outputs.isfinite()
+    sound = finite | ~finite.any(0)  # what no member has finite, such as a masked logit, stays so
+    if outputs.ndim > 2:
+        sound = sound.flatten(2).all(2).reshape(*outputs.shape[:2], *[1] * (outputs.ndim - 2))
+    return torch.where(sound, outputs, 0).sum(0) / sound.sum(0)
+
+
+def _mean_probability(logits: Tensor) -> Tensor:
+    if logits.ndim < 3 or logits.shape[-1] < 2:
+        raise ConfigError(
+            "'probabilities' needs logits for two or more classes along the last axis, but an output has the "
+            f"shape {list(logits.shape[1:])}. For one, pass combine=lambda x: x.sigmoid().mean(0).logit()"
+        )
+    logs = logits.log_softmax(-1)
+    sound = ~logs.isnan().any(-1, keepdim=True)
+    return torch.where(sound, logs, -torch.inf).logsumexp(0) - sound.sum(0).to(logs.dtype).log()
+
+
 _COMBINATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "mean": lambda outputs: outputs.mean(0),
-    "probabilities": lambda logits: logits.log_softmax(-1).logsumexp(0) - math.log(len(logits)),
+    "mean": _mean,
+    "probabilities": _mean_probability,
     "stack": lambda outputs: outputs.movedim(0, min(1, outputs.ndim - 1)),
 }
 
@@ -27,6 +47,9 @@ def ensemble(
     combine: Literal["mean", "probabilities", "stack"] | Callable[[Tensor], Tensor] = "mean",
 ) -> Model:
     """A model that runs all members and combines their outputs, for `pf.predict` and `pf.evaluate`.
+
+    "mean" and "probabilities" leave a member out for the examples where its output is not finite. One that
+    has diverged to large finite values still counts: leave it out with `select`.
 
     Args:
         model: One member's. Only its function is used.

@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -62,15 +63,22 @@ class Summary(NamedTuple):
         return self.std / self.finite.to(self.std.dtype).sqrt()
 
 
-def summary(values: Tensor, axis: int = -1) -> Summary:
-    """Mean and spread across the members, which lie along `axis`. One that has diverged is left out.
+def summary(values: Tensor | Sequence[Any], axis: int = -1) -> Summary:
+    """Mean and spread across the members, which lie along `axis`.
+
+    Values that are not finite are left out. A member that has diverged to a large finite one still counts.
 
     >>> result = summary(torch.tensor([1.0, 2.0, 3.0, torch.nan]))
     >>> result.mean, result.std, result.finite
     (tensor(2.), tensor(1.), tensor(3))
     """
+    if not isinstance(values, Tensor):
+        with suppress(TypeError, ValueError, RuntimeError):  # refused below
+            values = torch.as_tensor(values, dtype=torch.float64)
     if not isinstance(values, Tensor) or values.ndim == 0 or values.shape[axis] == 0:
-        raise ConfigError(f"a summary needs a tensor with a value for each member, not {values!r:.60}")
+        raise ConfigError(
+            f"a summary needs a tensor or a list with a value for each member, not {values!r:.60}"
+        )
     values = values.to(torch.promote_types(values.dtype, torch.float32)).movedim(axis, -1)
     finite = values.isfinite()
     count = finite.sum(-1)

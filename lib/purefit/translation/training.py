@@ -12,9 +12,11 @@ import purefit as pf
 from purefit import files
 from purefit.checkpoint import Directory
 from purefit.errors import ConfigError, MissingExtraError
+from purefit.jit.determinism import deterministic_kernels
 from purefit.loop import run_folder
 from purefit.nn import Params
 from purefit.step import TrainStep
+from purefit.text import printable
 from purefit.translation import cache, packing, runs, transformer
 from purefit.translation.config import TrainConfig
 from purefit.translation.corpus import Corpus
@@ -108,13 +110,16 @@ def train(
         tokenizer = Tokenizer(definition)
         config, progress = runs.with_vocabulary(config, tokenizer), pf.Progress(config.steps, "tokens")
         validation = Validation(valid_texts, config, tokenizer, progress.say) if valid_texts else None
-        batches = _batches(config, stored.pairs(tokenizer, config.max_length), report)
+        pairs = stored.pairs(tokenizer, config.max_length)
+        batches = _batches(config, pairs, report)
+        source, target = tokenizer.decode(list(pairs[0]))
+        report(printable(f"the first pair: {source} -> {target}"))
         state = first_state(config, device, init_from.params if init_from else None)
         size = f"{pf.tree.count(state.params):,} parameters, {len(tokenizer):,} subwords"
         report(f"{size}, {config.precision} on {device}")
 
         states = pf.train(
-            compiled_step(config, device) if compile else make_step(config),
+            compiled_step(config, device) if compile else deterministic_kernels()(make_step(config)),
             state,
             batches,
             config.steps,

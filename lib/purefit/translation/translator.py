@@ -76,8 +76,8 @@ class Translator:
         beam = 1 if seed is not None else self.config.beam if beam is None else beam
         length_penalty = self.config.length_penalty if length_penalty is None else length_penalty
         check_search(beam, length_penalty)
-        require_positive(read_ahead=read_ahead)
-        if not 1 <= n_best <= (limit := beam if seed is None else MAX_BEAM):
+        require_positive(read_ahead=read_ahead, n_best=n_best)
+        if n_best > (limit := beam if seed is None else MAX_BEAM):
             raise ConfigError(f"n_best must lie between 1 and {limit}, and {n_best} does not; widen the beam")
 
         def find(sources: list[Sentence], places: list[tuple[int, int]]) -> list[list[Hypothesis]]:

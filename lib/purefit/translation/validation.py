@@ -83,12 +83,11 @@ class Validation(Supervisor):
     @torch.inference_mode()
     def _teacher_forced(self, params: Any) -> tuple[float, list[str]]:
         """The loss without smoothing, and the likeliest token after each prefix of each reference."""
-        meter, guesses, height = pf.metrics.Meter(), [], max(1, _TOKENS_AT_ONCE // self._config.max_length)
+        tally, guesses, height = pf.metrics.Tally(), [], max(1, _TOKENS_AT_ONCE // self._config.max_length)
         for start in range(0, len(self._forced), height):
             batch = packing.make_batch([[pair] for pair, _ in self._forced[start : start + height]])
             batch = pf.tree.to_device(batch, params["embedding"].device)
             logits = transformer.apply(params, self._config.model, batch.source, batch.target)
-            loss = pf.losses.cross_entropy(logits, batch.labels, ignore_index=PAD)
-            meter.add(loss.value, loss.weight)
+            tally.add(pf.losses.cross_entropy(logits, batch.labels, ignore_index=PAD))
             guesses += logits.argmax(-1).masked_fill(batch.labels == PAD, EOS).tolist()
-        return meter.mean, self._tokenizer.decode(guesses)
+        return tally.values()["loss"], self._tokenizer.decode(guesses)
