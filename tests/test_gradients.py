@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.utils.checkpoint
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -87,3 +88,13 @@ def test_a_wrong_result_is_named(result, message):
 def test_accumulate_refuses_what_is_not_micro_batches(batch, message):
     with pytest.raises((TypeError, ValueError), match=message):
         pf.accumulate(pf.gradient(squared_error))(mlp_params(), {}, batch, KEY)
+
+
+def test_a_gradient_through_the_autograd_fallback_is_refused():
+    def loss_fn(params, buffers, batch, key):
+        return pf.Loss(torch.utils.checkpoint.checkpoint(lambda w: w**4, params, use_reentrant=False), 1)
+
+    grad_fn, key = pf.gradient(loss_fn), pf.random.key(0)
+    assert grad_fn(torch.nn.Parameter(torch.ones(())), {}, None, key)[0] == 4
+    with pytest.raises(pf.PurefitError, match="none can pass"):
+        grad_fn(torch.ones((), requires_grad=True), {}, None, key)

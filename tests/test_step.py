@@ -107,3 +107,13 @@ def test_mistakes_are_named():
     step, state = problem(lambda *arguments: squared_error(*arguments)._replace(metrics={"loss": 1.0}))
     with pytest.raises(ValueError, match="cannot be called 'loss'"):
         step(state, examples(2))
+
+
+def test_a_float16_gradient_that_overflows_when_divided_is_skipped():
+    grad_fn, optimizer = (
+        pf.gradient(lambda w, buffers, x, key: pf.Loss((w * 1000).sum(), 0.01)),
+        pf.optim.sgd(0.1),
+    )
+    state = pf.init_state(torch.ones(2, dtype=torch.float16), optimizer)
+    new, logs = pf.make_train_step(grad_fn, optimizer)(state, None)
+    assert logs["nonfinite"] and torch.equal(new.params, state.params)

@@ -156,7 +156,7 @@ def by_hand(task, precision, pause, *, compiled=False):
         pause(len(y), total / len(y))
 
 
-def by_jax(task, precision, pause):
+def by_jax(task, precision, pause, *, scanned=False):
     import jax
     import optax
 
@@ -173,13 +173,21 @@ def by_jax(task, precision, pause):
         updates, opt_state = optimizer.update(grads, opt_state)
         return optax.apply_updates(params, updates), opt_state, total + loss * len(y), right + hits
 
+    @jax.jit
+    def epoch(state, *batches):
+        return jax.lax.scan(lambda state, batch: (step(state, *batch), None), state, batches)[0]
+
     optimizer, labels, generator = optax.adam(1e-3), task.y.astype(np.int32), np.random.default_rng(0)
     params = [jax.numpy.array(leaf.detach().numpy().T) for leaf in task.start().parameters()]
     state = params, optimizer.init(params)
     while True:
         state = (*state[:2], np.float32(0), np.int32(0))
-        for rows in generator.permutation(len(labels)).reshape(-1, task.batch_size):
-            state = step(state, task.x[rows], labels[rows])
+        order = generator.permutation(len(labels)).reshape(-1, task.batch_size)
+        if scanned:
+            state = epoch(state, task.x[order], labels[order])
+        else:
+            for rows in order:
+                state = step(state, task.x[rows], labels[rows])
         pause(len(labels), state[2] / len(labels))
 
 
@@ -199,6 +207,7 @@ LOOPS = {
     "hand loop": by_hand,
     "torch.compile loop": functools.partial(by_hand, compiled=True),
     "jax.jit": by_jax,
+    "jax.lax.scan": functools.partial(by_jax, scanned=True),
 }
 
 
@@ -208,7 +217,7 @@ def contestants(task: Task, names: list[str], precisions: list[str]) -> list[Con
             f"{name}, {precision}",
             functools.partial(LOOPS[name], task, precision),
             precision,
-            name in ("purefit", "torch.compile loop", "jax.jit"),
+            name in ("purefit", "torch.compile loop", "jax.jit", "jax.lax.scan"),
         )
         for name in names
         for precision in precisions

@@ -1,8 +1,8 @@
 """Beam search on one run's weights: purefit's, CTranslate2's in fp32, and one without a cache.
 
-Each goes from text to text, in batches of like length, with the same threads, beam, penalty and limit.
+Each goes from text to text, in batches of like length, with the same threads, beam and penalty.
 CTranslate2 divides by `length ** penalty` and stops at the first `beam` finished hypotheses, so it takes
-fewer steps and some of its translations differ.
+fewer steps and some of its translations differ. Its length limit is that of the longest source.
 """
 
 import functools
@@ -19,6 +19,7 @@ from torch.nn import functional
 import purefit as pf
 from benchmarks.peers.turns import Contestant
 from purefit import nn, translation
+from purefit.nn import products
 from purefit.translation import corpus, packing, transformer
 from purefit.translation.packing import BOS, EOS, PAD
 from purefit.translation.search import length_divisor
@@ -126,11 +127,14 @@ def search_without_cache(ours, sources, beam):
 
 @torch.inference_mode()
 def uncached(ours, lines, beam, size) -> list[str]:
+    """With purefit's choice of matrix library, so that the cache gets no credit for that."""
     sources, found = ours.tokenizer.encode(lines), {}
     order = sorted(range(len(sources)), key=lambda index: len(sources[index]))
     for start in range(0, len(order), size):
         batch = order[start : start + size]
-        found.update(zip(batch, search_without_cache(ours, [sources[i] for i in batch], beam), strict=True))
+        with products.EveryLinear():
+            results = search_without_cache(ours, [sources[index] for index in batch], beam)
+        found.update(zip(batch, results, strict=True))
     return ours.tokenizer.decode([found[index] for index in range(len(sources))])
 
 

@@ -70,7 +70,7 @@ def train(config, batches, steps, device, pause, *, compiled):
     """Fused Adam, autocast and, on a GPU, CUDA graphs. Kernels need not be deterministic."""
     model, optimizer, schedule = _trainee(config, device, fused=True)
     mode = "reduce-overhead" if device != "cpu" else None
-    forward = torch.compile(model, fullgraph=True, dynamic=False, mode=mode) if compiled else model
+    forward = torch.compile(model, dynamic=False, mode=mode) if compiled else model
     feed = itertools.cycle([(pf.tree.to_device(batch, device), real_tokens(batch)) for batch in batches])
     while True:
         tokens = 0

@@ -70,13 +70,13 @@ def base(bench: Bench) -> None:
 def mlp(bench: Bench) -> None:
     task, names = (
         fitting.points(32_000, epochs=100),
-        ["purefit", "Poutyne", "Lightning", "hand loop", "jax.jit"],
+        ["purefit", "Poutyne", "Lightning", "hand loop", "jax.jit", "jax.lax.scan"],
     )
     race = bench.race(
         "fit, MLP", "examples", fitting.contestants(task, names, ["fp32"]), fitting.flops_per_example(task)
     )
     bench.report.at_least("`fit` of an MLP, over Poutyne", lead(race, "Poutyne"), 10)
-    bench.report.at_most("`fit` of an MLP, time of JAX's", 1 / lead(race, "jax"), 1.5)
+    bench.report.at_most("`fit` of an MLP, time of `jax.jit`'s", 1 / lead(race, "jax.jit"), 1.5)
 
 
 def cnn(bench: Bench) -> None:

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import re
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -62,13 +63,16 @@ def _forget_peak():
     ctypes.CDLL(None).malloc_trim(0)  # what compiling has freed
     Path("/proc/self/clear_refs").write_text("5")
     if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 
 
 def _peak():
-    """The process's resident bytes or, on a GPU, those that torch holds there."""
+    """The process's resident bytes or, on a GPU, those that torch or JAX holds there."""
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_reserved()
+    if (jax := sys.modules.get("jax")) and (on_device := jax.devices()[0].memory_stats()):
+        return on_device["peak_bytes_in_use"]
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 

@@ -228,6 +228,12 @@ def mark_any_length(vector: torch.Tensor) -> None:
     torch._dynamo.maybe_mark_dynamic(vector, 0)
 
 
+def cache_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
+
+
 def has_cpp_compiler() -> bool:
     from torch._inductor import cpp_builder, exc
 

@@ -58,7 +58,7 @@ def gradient(loss_of: Callable[[Tree], Loss], params: Tree) -> tuple[Tree, Loss]
     grads = tree.map(
         lambda leaf: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense(), tracked
     )
-    return grads, tree.map(lambda x: x.detach() if isinstance(x, Tensor) and x.requires_grad else x, loss)
+    return grads, tree.detach(loss)
 
 
 def _backward(total: Tensor, inputs: list[Tensor], calls: _Calls) -> None:

@@ -1,14 +1,16 @@
 """The optimizer's part of a step: on whole trees, or leaf by leaf with one compiled kernel."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import optree
 import torch
 from torch import Tensor
 
-from purefit import _torch, optim, tree
-from purefit.optim import Optimizer
+from purefit import _torch, optim, stages, tree
+from purefit.losses import Loss
+from purefit.optim.base import Elementwise, Optimizer
 from purefit.stages import Runner
 from purefit.tree import Tree
 
@@ -25,6 +27,12 @@ class Descent(NamedTuple):
     params: Tree
     opt_state: Tree
     settings: dict[str, Tensor]  # the update's hyper-parameters, also if it was not accepted
+
+
+def scaled_norm(grads: Tree, scale: Tensor) -> Tensor:
+    """The norm of `grads * scale`, without the products unless they could overflow in float16."""
+    checked = tree.map(lambda x: (x * scale).float() / scale if x.dtype is torch.float16 else x, grads)
+    return tree.norm(checked) * scale.abs()
 
 
 def descend(optimizer: Optimizer, params: Tree, opt_state: Tree, grads: Tree, verdict: Verdict) -> Descent:
@@ -48,7 +56,21 @@ def _chosen(accepted: Tensor, new: Tree, old: Tree) -> Tree:
     return tree.map(same_form, old, new) if accepted else old
 
 
-def descend_by_leaf(
+def by_leaf(optimizer: Optimizer, state: Tree) -> Callable[..., Descent] | None:
+    """What stands in for `descend` under `jit(by_layer=True)`. It may write over `state`."""
+    runner = stages.layer_runner()
+    if runner is None or not isinstance(optimizer, Elementwise):
+        return None
+    return functools.partial(_descend_by_leaf, runner, state is runner.consumable)
+
+
+def apart_from_params(loss: Loss) -> Loss:
+    """`loss` with copies of what is read after the update, any of which may be a parameter."""
+    total, weight, metrics = tree.copy((loss.total, loss.weight, loss.metrics))
+    return Loss(total, weight, loss.buffers, metrics)
+
+
+def _descend_by_leaf(
     runner: Runner,
     overwrite: bool,
     optimizer: Optimizer,

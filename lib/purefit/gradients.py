@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from purefit import _torch, autograd, random, stages, tree
-from purefit.errors import PurefitError
+from purefit.errors import ConfigError, PurefitError
 from purefit.losses import Kept, Loss, LossFn
 from purefit.random import Key
 from purefit.tree import Tree
@@ -23,7 +23,7 @@ def gradient(loss_fn: LossFn, *, differentiable: bool = True) -> GradFn:
     """The gradient function of a loss function. A parameter that the loss never uses gets zeros.
 
     It uses `torch.func.grad`. For code which that refuses, such as activation checkpointing, packed
-    sequences or an old-style `autograd.Function`, it turns to autograd, which cannot be compiled or vmapped.
+    sequences or an old-style `autograd.Function`, it turns to autograd, which runs eagerly.
     With `differentiable=False`, eager calls use autograd, which is faster, and give results without a graph.
 
     >>> grad_fn = gradient(lambda params, buffers, x, key: Loss((params["w"] * x).sum(), len(x)))
@@ -46,6 +46,11 @@ def gradient(loss_fn: LossFn, *, differentiable: bool = True) -> GradFn:
                 if isinstance(error, (PurefitError, torch.OutOfMemoryError)):
                     raise
         result = _by_autograd(loss_fn, params, buffers, batch, key)
+        if torch.is_grad_enabled() and any(map(_is_followed, tree.leaves(params))):
+            raise ConfigError(
+                "a parameter requires a gradient, but none can pass through this one: torch.func refuses the "
+                "loss, as it does activation checkpointing. Detach the parameters, or change the loss"
+            )
         if not refused:  # only now is it known that the fault was not in the loss
             refused.append(True)
             stages.report_eager("torch.func cannot differentiate the loss, so autograd does")
@@ -82,6 +87,11 @@ def _by_transform(loss_fn: LossFn, params: Tree, buffers: Tree, batch: Any, key:
 
 def _by_autograd(loss_fn: LossFn, params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
     return autograd.gradient(lambda leaves: checked(loss_fn(leaves, buffers, batch, key)), params)
+
+
+def _is_followed(leaf: Tensor) -> bool:
+    """An `nn.Parameter` requires a gradient whether or not anyone wants one."""
+    return leaf.requires_grad and not isinstance(leaf, torch.nn.Parameter)
 
 
 def _place(tensors: list[Tensor], leaf: Any) -> int:

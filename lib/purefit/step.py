@@ -1,6 +1,5 @@
 """The training state, and the pure function that advances it by one batch."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from purefit import descent, random, stages, tree
 from purefit.gradients import GradFn
 from purefit.losses import Loss
-from purefit.optim.base import Elementwise, Optimizer
+from purefit.optim import Optimizer
 from purefit.random import Key
 from purefit.tree import Tree
 
@@ -80,13 +79,8 @@ def make_train_step(grad_fn: GradFn, optimizer: Optimizer, *, log_sums: bool = F
         if isinstance(result, (Loss, Tensor)):
             raise TypeError("make_train_step takes a gradient function: pass pf.gradient(loss_fn)")
         grads, loss = result
-        runner = stages.layer_runner()
-        if runner is not None and isinstance(optimizer, Elementwise):
-            total, weight, metrics = tree.copy(
-                (loss.total, loss.weight, loss.metrics)
-            )  # any may be a parameter
-            loss = Loss(total, weight, loss.buffers, metrics)
-            by_leaf = functools.partial(descent.descend_by_leaf, runner, state is runner.consumable)
+        if by_leaf := descent.by_leaf(optimizer, state):
+            loss = descent.apart_from_params(loss)
             state, logs = _update(optimizer, state, grads, loss, keys[0], by_leaf)
         else:
             state, logs = stages.call(_update, optimizer, state, grads, loss, keys[0])
@@ -95,11 +89,6 @@ def make_train_step(grad_fn: GradFn, optimizer: Optimizer, *, log_sums: bool = F
         return state, logs
 
     return train_step
-
-
-def is_plain_step(fn: Callable[..., Any]) -> bool:
-    """Whether `make_train_step` made `fn`, which so reads its state for the last time in the update."""
-    return any(getattr(fn, "__code__", fn) is code for code in make_train_step.__code__.co_consts)
 
 
 def step_gradients(grad_fn: GradFn, state: TrainState, batch: Any) -> Tree:
@@ -121,7 +110,7 @@ def _update(
     counts = weight != 0
     divisor = torch.where(counts, weight, 1)
     mean, scale = loss.total / divisor, divisor.reciprocal()
-    grad_norm = torch.where(counts, tree.norm(grads) * scale.abs(), 0)
+    grad_norm = torch.where(counts, descent.scaled_norm(grads, scale), 0)
     finite = (grad_norm + weight).isfinite()
     accepted = finite & counts
 

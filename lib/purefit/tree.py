@@ -157,6 +157,11 @@ def copy(tree: Tree) -> Tree:
     return map(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, tree)
 
 
+def detach(tree: Tree) -> Tree:
+    """The same memory without autograd's history. A leaf that has none stays the same object."""
+    return map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) and leaf.requires_grad else leaf, tree)
+
+
 def where(condition: Tensor, new: Tree, old: Tree) -> Tree:
     """`new` if the one boolean in `condition` is true, else `old`, without waiting for the device.
 

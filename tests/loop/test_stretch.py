@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import random
 
@@ -91,3 +92,20 @@ def test_a_fold_leaves_earlier_states_and_refuses_other_forms():
     assert_identical(logs, torch.arange(1.0, 13).view(4, 3))
     assert folding.fold(state, torch.ones(4, 2), lambda logs: logs) is None
     assert folding.fold(state.double(), torch.ones(4, 3), lambda logs: logs) is None
+
+
+def test_batches_with_another_load_are_not_read_past_it(folded):
+    batches = pf.data.batches((X, Y), 5)
+    shifted = dataclasses.replace(
+        batches, load=lambda *place: (batches.load(*place)[0], torch.zeros(5).long())
+    )
+    net = network(noisy=True, dtype=torch.float32)
+    fit(net, data=shifted, metrics=["accuracy", "f1"], steps=40, compile=True)
+    assert not folded
+
+
+def test_axes_of_length_one_may_have_any_strides():
+    folding, state = Folding(lambda state, x: (state + x.sum(), {}), deterministic=True), torch.zeros(())
+    for _ in range(2):
+        state, _ = folding(state, torch.ones(6).as_strided((2, 1, 3), (3, 1, 1)), learn=True)
+    assert folding.fold(state, torch.ones(4, 2, 1, 3), lambda logs: logs)[0] == 36

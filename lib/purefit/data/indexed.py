@@ -6,7 +6,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,7 +30,6 @@ class Batches:
         describe: Gives what decides the batches, as JSON values. A run folder refuses other data by it.
         indices: `(epoch, index in the epoch) -> which examples those are`, where that is known.
         shuffles: Whether the order changes from epoch to epoch, where that is known.
-        stacked: `(epoch, index, count) -> so many full batches along a new axis`, where that is faster.
     """
 
     load: Callable[[int, int], Any]
@@ -38,7 +37,6 @@ class Batches:
     describe: Callable[[], dict[str, Any]] = dict
     indices: Callable[[int, int], Tensor] | None = None
     shuffles: bool | None = None
-    stacked: Callable[[int, int, int], Any] | None = None
 
     def __getitem__(self, number: int) -> Any:
         if number < 0:
@@ -54,7 +52,17 @@ class Batches:
 
     def map(self, fn: Callable[[Any], Any]) -> "Batches":
         """These batches, each passed through the pure function `fn`."""
-        return dataclasses.replace(self, load=lambda epoch, index: fn(self.load(epoch, index)), stacked=None)
+        return dataclasses.replace(self, load=lambda epoch, index: fn(self.load(epoch, index)))
+
+
+class StackingLoad(NamedTuple):
+    """A `Batches.load` that can also load many at once. Whatever replaces or wraps it cannot."""
+
+    one: Callable[[int, int], Any]
+    stacked: Callable[[int, int, int], Any]  # (epoch, index, count) -> so many full batches along a new axis
+
+    def __call__(self, epoch: int, index: int) -> Any:
+        return self.one(epoch, index)
 
 
 def epoch_orders(size: int, seed: int) -> Callable[[int], Tensor]:
@@ -150,4 +158,4 @@ def batches(
         return {"examples": size, "fingerprint": fingerprint(data), **settings}
 
     per_epoch = size // batch_size if drop_last else -(-size // batch_size)
-    return Batches(load, per_epoch, describe, rows, shuffle, stacked)
+    return Batches(StackingLoad(load, stacked), per_epoch, describe, rows, shuffle)

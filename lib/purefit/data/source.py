@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from purefit import distributed, nested
-from purefit.data.indexed import Batches
+from purefit.data.indexed import Batches, StackingLoad
 from purefit.distributed import Filler
 from purefit.errors import DataError
 
@@ -73,7 +73,8 @@ class IndexedSource:
     def __init__(self, batches: Batches) -> None:
         self._batches = batches
         self.per_epoch: int | None = batches.per_epoch
-        self.shuffles, self.stacked = batches.shuffles, batches.stacked
+        self.shuffles = batches.shuffles
+        self.stacked = batches.load.stacked if isinstance(batches.load, StackingLoad) else None
 
     def read(self, start: Position, marked: bool) -> Iterator[Share]:
         for index in range(start.done, self._batches.per_epoch):

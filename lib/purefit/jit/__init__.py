@@ -10,7 +10,7 @@ from purefit import _torch, tree
 from purefit.errors import ConfigError
 from purefit.jit import donation
 from purefit.jit.compiler import Compiler
-from purefit.step import is_plain_step
+from purefit.step import make_train_step
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -40,7 +40,7 @@ def jit(
         backend: A `torch.compile` backend. "aot_eager" traces the same graphs but generates no code.
     """
     compiler = Compiler(by_layer=by_layer, deterministic=deterministic, backend=backend)
-    whole, consumes = donation.in_place(fn) if donate else fn, donate and is_plain_step(fn)
+    whole, consumes = donation.in_place(fn) if donate else fn, donate and _is_plain_step(fn)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if not by_layer:
@@ -65,3 +65,8 @@ def jit(
             return donation.call_donating(run, *args, **kwargs) if donate else run(*args, **kwargs)
 
     return jitted
+
+
+def _is_plain_step(fn: Callable[..., Any]) -> bool:
+    """Whether `make_train_step` made `fn`, which so reads its state for the last time in the update."""
+    return any(getattr(fn, "__code__", fn) is code for code in make_train_step.__code__.co_consts)

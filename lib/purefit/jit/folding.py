@@ -55,6 +55,8 @@ class Folding:
         It gives `None` if the state or a batch has another form than in the last call.
         """
         state_forms, batch_forms, logs = self._forms
+        if optree.tree_structure(batches) == batch_forms[0]:
+            batches = batch_forms[0].unflatten(map(_with_strides, tree.leaves(batches), batch_forms[1]))
         if _forms(state) != state_forms or _forms(tree.map(operator.itemgetter(0), batches)) != batch_forms:
             return None
         leaves: Sequence[Any]
@@ -80,10 +82,25 @@ def _forms(node: Tree) -> Any:
     return structure, [(x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else id(x) for x in leaves]
 
 
+def _with_strides(block: Tensor, form: Any) -> Tensor:
+    """Axes of length one get the strides of `form`. They place nothing, but can choose a kernel."""
+    shape, strides, _ = form
+    if block.shape[1:] != shape:
+        return block
+    own = block.stride()
+    return block.as_strided(
+        block.shape,
+        [
+            own[0],
+            *(new if size == 1 else old for size, old, new in zip(shape, own[1:], strides, strict=True)),
+        ],
+    )
+
+
 def _aligned_rows(block: Tensor) -> list[Tensor]:
     rows = list(block)
     return (
         rows
         if block.data_ptr() % _ALIGNMENT == rows[0].nbytes % _ALIGNMENT == 0
-        else [x.clone() for x in rows]
+        else [x.new_empty_strided(x.shape, x.stride()).copy_(x) for x in rows]
     )

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from purefit import _torch
 
+_RECYCLED_BYTES = 2**20  # a larger buffer takes longer to fill than to allocate
+
 
 class Replay(NamedTuple):
     """Places count through the input leaves, then the constants, then the code's results."""
@@ -73,7 +75,7 @@ def picker(places: list[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
 
 
 def _with_own_buffers(code: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """`code`, which gets the buffers of its first call again in each later one."""
+    """`code`, which gets the small buffers of its first call again in each later one."""
     buffers: list[tuple[Any, Tensor | None]] = []
     unused: Iterator[tuple[Any, Tensor | None]]
 
@@ -83,7 +85,7 @@ def _with_own_buffers(code: Callable[[list[Any]], Any]) -> Callable[[list[Any]],
             return buffer
         buffer = _torch.new_buffer(*form)
         if known is None:
-            buffers.append((form, buffer))
+            buffers.append((form, buffer) if buffer.nbytes <= _RECYCLED_BYTES else ((), None))
         return buffer
 
     recycled = _torch.with_allocator(code, allocate)

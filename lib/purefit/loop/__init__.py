@@ -6,7 +6,8 @@ from purefit.loop.fit import fit
 from purefit.loop.history import read_history
 from purefit.loop.progress import Progress
 from purefit.loop.result import Run
-from purefit.loop.train import Supervisor, train
+from purefit.loop.supervisor import Supervisor
+from purefit.loop.train import train
 
 __all__ = [
     "Prediction",

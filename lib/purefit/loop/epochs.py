@@ -20,7 +20,7 @@ from purefit.hooks.events import BatchEnd, BatchStart, EpochEnd, EpochStart, Hoo
 from purefit.loop import history
 from purefit.loop.compiling import AdaptiveStep
 from purefit.loop.stretch import Stretch
-from purefit.loop.train import Step, Supervisor
+from purefit.loop.supervisor import Step, Supervisor
 from purefit.losses import Loss
 from purefit.metrics import Tally
 from purefit.step import TrainState, step_gradients

@@ -1,4 +1,4 @@
-"""What the loop watches for between steps: divergence, requests to stop, and ranks that drift apart."""
+"""What the loop watches for: divergence, growing graphs, requests to stop, and ranks that drift apart."""
 
 import os
 import signal
@@ -47,6 +47,19 @@ class DivergenceWatch:
                     f"the gradient was NaN or infinite in {self.streak} steps in a row, up to step {step}. "
                     "Those updates were not applied. Check the data and the loss, or lower the learning rate"
                 )
+
+
+class GraphCutter:
+    """Detaches results that would chain the steps' graphs: the loss closes over a trainable tensor."""
+
+    def __init__(self, first_state: Tree) -> None:
+        wanted = any(getattr(leaf, "requires_grad", False) for leaf in tree.leaves(first_state))
+        self._cuts: bool | None = False if wanted else None
+
+    def __call__(self, state: Tree, logs: Any) -> tuple[Tree, Any]:
+        if self._cuts is None:
+            self._cuts = any(getattr(leaf, "grad_fn", None) for leaf in tree.leaves(state))
+        return tree.detach((state, logs)) if self._cuts else (state, logs)
 
 
 class StopRequests:

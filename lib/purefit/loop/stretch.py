@@ -26,7 +26,7 @@ _LEAST_STEPS = 8
 class Stretch:
     def __init__(self, adaptive: AdaptiveStep, source: IndexedSource, progress: Progress | None) -> None:
         self._adaptive, self._source, self._progress = adaptive, source, progress
-        self._steps = 0
+        self._steps, self._refused_epoch = 0, -1
         self._pace = math.inf  # seconds a step, in the last stretch
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
@@ -50,11 +50,12 @@ class Stretch:
         source, compiled = self._source, self._adaptive.compiled
         assert source.stacked is not None and source.per_epoch is not None
         count = int(min(most, self._steps, source.per_epoch - start.done - 1))
-        if not compiled.can_fold or count < _LEAST_STEPS:
+        if not compiled.can_fold or count < _LEAST_STEPS or start.epoch == self._refused_epoch:
             return None
         began, batches = time.perf_counter(), source.stacked(start.epoch, start.done, count)
         folded = compiled.fold(state, batches, lambda logs: (logs["sums"], logs["nonfinite"]))
         if folded is None:
+            self._refused_epoch = start.epoch
             return None
         state, (sums, nonfinite) = folded
         self._pace = (time.perf_counter() - began) / count

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,34 +16,10 @@ from purefit.data import Batches, kinds
 from purefit.data.feed import Item, feed
 from purefit.data.source import Position, Source
 from purefit.errors import ConfigError, RunFolderError, require_positive
-from purefit.loop import guards, history, resuming
+from purefit.loop import guards, resuming
 from purefit.loop.journal import Journal
+from purefit.loop.supervisor import Step, Supervisor
 from purefit.tree import Tree
-
-Step = Callable[[Tree, Any], tuple[Tree, Any]]
-
-
-class Supervisor:
-    """What happens around each step, inside the run's checkpoints. `fit` replaces it with one of epochs."""
-
-    finished = False  # ends the run
-    best_step: int | None = None  # whose checkpoint is never removed
-    save_now = False  # asks for a checkpoint of the step just taken
-
-    def begin(self, state: Tree, done: int, saved: Any) -> None:
-        """`saved` is the `state_dict` that was stored with the checkpoint, on a resume."""
-
-    def advance(self, step: Step, state: Tree, item: Item, number: int) -> tuple[Tree, Any, Any]:
-        """Take step `number`. Gives the state, the logs, and `None` or a function for a history row."""
-        state, logs = step(state, item.batch)
-        return state, logs, lambda: {**history.scalars(logs), "step": number}
-
-    def hurry(self, state: Tree, done: int, most: float) -> tuple[Tree, list[bool], Position] | None:
-        """Perhaps take up to `most` steps unseen. Gives the state, their `nonfinite` flags, and the place."""
-        return None
-
-    def state_dict(self) -> Any:
-        return None
 
 
 def train(
@@ -131,75 +107,68 @@ class _Loop:
     max_nonfinite: int
     supervisor: Supervisor
     journal: Journal | None
+    requests: guards.StopRequests = field(default_factory=guards.StopRequests)
+    unsaved: tuple[int, Tree, Any, Item] | None = None  # the last step's number, state, logs and batch
 
     def run(
         self, state: Tree, done: int, position: Position | None, config: Any
     ) -> Generator[tuple[Tree, Any], None, None]:
-        supervisor, journal, requests = self.supervisor, self.journal, guards.StopRequests()
+        supervisor, journal, requests = self.supervisor, self.journal, self.requests
         with ExitStack() as stack:
             state, done, extras = self._open(stack, state, done, config)
             position = Position(**extras["position"]) if "position" in extras else position
-            watch = guards.DivergenceWatch(self.max_nonfinite, extras.get("nonfinite_streak", 0))
+            self.watch = guards.DivergenceWatch(self.max_nonfinite, extras.get("nonfinite_streak", 0))
             supervisor.begin(state, done, extras.get("supervisor"))
-            first, saved, logs, item = done, done, extras.get("logs"), None
-            differentiated = any(getattr(leaf, "requires_grad", False) for leaf in tree.leaves(state))
-
-            def save() -> None:
-                nonlocal saved
-                watch.check(done)
-                if journal is not None and item is not None and saved != done:
-                    loop_state = {"position": item.position()._asdict(), "nonfinite_streak": watch.streak}
-                    loop_state |= {"logs": _storable(logs), "supervisor": supervisor.state_dict()}
-                    journal.save(saved := done, state, loop_state, supervisor.best_step)
-
-            def settle() -> None:
-                save()
-                if journal is not None:
-                    journal.wait()
-
+            first, cut_graph = done, guards.GraphCutter(state)
             items = self._items(done, position, tree.device(state))
-            while not supervisor.finished:
-                try:
-                    upcoming = next(items, None)
-                except Exception:
-                    if not requests.received:  # a signal to the whole job also ends the loader's workers
-                        raise
-                    upcoming = None
-                if upcoming is None:
-                    break
-                state, logs, row = supervisor.advance(self.step, state, item := upcoming, done + 1)
+            while not supervisor.finished and (item := self._next(items)) is not None:
                 done += 1
-                if done == first + 1:
-                    grows_graph = any(getattr(leaf, "grad_fn", None) for leaf in tree.leaves(state))
-                if (
-                    grows_graph and not differentiated
-                ):  # the loss closes over a tensor that requires a gradient
-                    state, logs = tree.map(_detached, (state, logs))
-                watch.add(logs, done)
+                state, logs, row = supervisor.advance(self.step, state, item, done)
+                state, logs = cut_graph(state, logs)
+                self.watch.add(logs, done)
                 if done == first + 1:
                     guards.require_equal_ranks(state)
-                if journal is not None:
-                    if done == first + 1:  # before that, there is nothing to save
+                    if journal is not None:  # before the first step, there is nothing to save
                         requests.listen(stack)
+                self.unsaved = done, state, logs, item
+                if journal is not None:
                     journal.log(row and row())
-                    if done == self.steps or supervisor.finished:
-                        settle()
-                    elif supervisor.save_now or self._is_due(done, journal):
-                        save()
+                    is_last = done == self.steps or supervisor.finished
+                    if is_last or supervisor.save_now or self._is_due(done, journal):
+                        self._save(wait=is_last)
                 yield state, logs
                 if journal is not None and (number := requests.agreed()):
-                    settle()
+                    self._save(wait=True)
                     requests.obey(number)
                 if hurried := supervisor.hurry(state, done, self._steps_before_a_stop(done)):
-                    state, flags, position = hurried
-                    done += len(flags)
-                    watch.add_flags(flags, done)
+                    state, flags, position = hurried  # an ordinary step follows before any save
+                    done, self.unsaved = done + len(flags), None
+                    self.watch.add_flags(flags, done)
                     items = self._items(done, position, tree.device(state))
-            settle()
+            self._save(wait=True)
             if requests.received:
                 requests.obey(requests.received)
         if done == first and extras:
-            yield state, logs
+            yield state, extras.get("logs")
+
+    def _next(self, items: Iterator[Item]) -> Item | None:
+        try:
+            return next(items, None)
+        except Exception:
+            if not self.requests.received:  # a signal to the whole job also ends the loader's workers
+                raise
+            return None
+
+    def _save(self, *, wait: bool) -> None:
+        if self.unsaved is not None:
+            (done, state, logs, item), self.unsaved = self.unsaved, None
+            self.watch.check(done)
+            if self.journal is not None:
+                extras = {"position": item.position()._asdict(), "nonfinite_streak": self.watch.streak}
+                extras |= {"logs": _storable(logs), "supervisor": self.supervisor.state_dict()}
+                self.journal.save(done, state, extras, self.supervisor.best_step)
+        if wait and self.journal is not None:
+            self.journal.wait()
 
     def _open(
         self, stack: ExitStack, state: Tree, done: int, config: Any
@@ -252,10 +221,6 @@ class _Loop:
     def _is_due(self, done: int, journal: Journal) -> bool:
         by_steps = self.save_every is not None and done % self.save_every == 0
         return by_steps or (self.save_minutes is not None and journal.minutes_unsaved() >= self.save_minutes)
-
-
-def _detached(leaf: Any) -> Any:
-    return leaf.detach() if isinstance(leaf, Tensor) and leaf.grad_fn else leaf
 
 
 def _storable(logs: Any) -> Any:

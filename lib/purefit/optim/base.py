@@ -32,6 +32,9 @@ class Elementwise(Optimizer):
     `jit(by_layer=True)` compiles it for one vector, and runs that on each leaf.
     """
 
+    def _replace(self, **changes: Any) -> Any:  # type: ignore[override, misc]
+        return Optimizer(*self)._replace(**changes)  # nothing is known of another rule
+
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
     """`params + updates`, in the dtypes of `params`."""
