@@ -115,6 +115,7 @@ class Compiler:
                 # Every leaf's update reads the same few scalars. By default the search for fusions tries
                 # 64 partners for each such reader, and takes most of the compile time.
                 "max_fusion_buffer_group_pairwise_attempts": 6,
+                "cpp.min_chunk_size": 8192,  # elements; for fewer, waking a thread costs more than it saves
             }
 
         def jitted(*args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from purefit.jit import images
 from purefit.nn import products
 
 aten = torch.ops.aten
+_TINY_WORK = 2**14  # multiplications
 
 
 @functools.cache
@@ -21,6 +23,7 @@ def options(*, by_layer_on_cpu: bool) -> dict[str, Any]:
     """The passes, under the names of Inductor's options."""
     last = [
         images.rewrite,
+        _fuse_tiny_products,
         _compute_scalars_once,
         *([_multiply_by_onednn] if products.ONEDNN_IS_FASTER else []),
     ]
@@ -81,16 +84,34 @@ def _keep_no_masks(graph: Graph) -> None:
             node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
 
 
+def _fuse_tiny_products(graph: Graph) -> None:
+    """Write tiny products as sums, which join the kernel around them. A library's call would take longer."""
+
+    def product(*operands: Tensor) -> Tensor:
+        *bias, left, right = operands
+        return sum(bias, (left[:, :, None] * right).sum(1))
+
+    for node, sizes in _cpu_products(graph):
+        if 0 < math.prod(sizes) <= _TINY_WORK:
+            node.replace_all_uses_with(_torch.add_nodes(node, product, *node.args))
+            graph.erase_node(node)
+
+
+def _cpu_products(graph: Graph) -> Iterator[tuple[Any, tuple[int, ...]]]:
+    """The fp32 matrix products, each with its rows, depth and columns."""
+    for node in list(graph.nodes):
+        if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
+            left, right = (operand.meta["val"] for operand in node.args[-2:])
+            sizes = (*left.shape, right.shape[1])
+            if all(type(size) is int for size in sizes) and left.is_cpu and left.dtype == torch.float32:
+                yield node, sizes
+
+
 def _multiply_by_onednn(graph: Graph) -> None:
     """Give large fp32 products to oneDNN."""
-    for node in [
-        x for x in graph.nodes if x.target in (aten.mm.default, aten.addmm.default) and not x.kwargs
-    ]:
+    for node, sizes in _cpu_products(graph):
         bias, left, right = node.args if len(node.args) == 3 else (None, *node.args)
-        rows, columns = left.meta["val"], right.meta["val"]
-        sizes = (*rows.shape, columns.shape[1])
-        known = all(type(size) is int for size in sizes) and rows.is_cpu and rows.dtype == torch.float32
-        if not known or math.prod(sizes) < products.LEAST_WORK or min(sizes) < products.LEAST_ROWS:
+        if math.prod(sizes) < products.LEAST_WORK or min(sizes) < products.LEAST_ROWS:
             continue
         if bias is not None and (bias.meta["val"].shape != sizes[2:] or not bias.meta["val"].is_contiguous()):
             continue

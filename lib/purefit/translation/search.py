@@ -15,7 +15,7 @@ from purefit.translation.packing import BOS, EOS
 
 _BLOCK = 64  # tokens
 _FEW = 2**17  # log-probabilities, which are ranked sooner than they are put in blocks
-_CPU_ROWS = 256  # to predict at once, so that their log-probabilities are read while in the CPU's cache
+_CPU_ROWS = 512  # to predict at once, so that their log-probabilities are read while in the CPU's cache
 
 
 class Decoder(NamedTuple):
