@@ -1,6 +1,7 @@
 """The translation model from stock `nn.Transformer` layers, trained as PyTorch's tuning guide advises."""
 
 import itertools
+import warnings
 
 import torch
 from torch import nn
@@ -58,6 +59,7 @@ class StockTransformer(nn.Module):
 
 def _trainee(config, device, **adam):
     torch.manual_seed(0)
+    warnings.filterwarnings("ignore", "enable_nested_tensor")  # a path for inference alone
     model = StockTransformer(config).to(device)
     optimizer = torch.optim.AdamW(
         model.parameters(), config.learning_rate, (0.9, 0.98), 1e-9, config.weight_decay, **adam

@@ -51,7 +51,7 @@ def lead(race: Race, *words: str, but: tuple[str, ...] = ()) -> float:
 
 def quick(bench: Bench) -> None:
     entered = dict.fromkeys(["purefit", "eager", "compiled", "Flax"], bench.precisions)
-    race = bench.train("Transformer, quick preset", PRESETS["multi30k-quick"], "multi30k", 4, entered)
+    race = bench.train("Transformer, quick preset", PRESETS["multi30k-quick"], "multi30k", 10, entered)
     bench.report.at_least("quick preset, over the fastest peer", lead(race), 3)
     in_fp32 = race.best("purefit", "fp32").rate / race.best("fp32", but=OURS).rate
     bench.report.at_least("quick preset, the same in fp32 alone", in_fp32, 1.3)

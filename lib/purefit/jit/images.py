@@ -24,8 +24,6 @@ def rewrite(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.target is aten.max_pool2d_with_indices_backward.default:
             _pool_by_comparisons(node, replace)
-        elif node.target is aten.var_mean.correction:
-            _average_twice(node, replace)
         elif node.target in (aten.convolution.default, aten.convolution_backward.default):
             _start_with_channels_last(node)
     while replaced:  # and all that only they needed
@@ -84,21 +82,6 @@ def _spread(tile: list[int], grad: Tensor, x: Tensor) -> Tensor:
     places = torch.arange(len(others) + 1, dtype=x.dtype).view(tile[0], 1, tile[1], 1)
     spread = torch.where(first[:, :, None, :, None] == places, grad[:, :, None, :, None], 0)
     return spread.reshape(len(x), *x.shape[2:], -1).permute(0, 3, 1, 2)
-
-
-def _average_twice(node: Any, replace: Callable[..., None]) -> None:
-    """BatchNorm's statistics in two passes of sums. Inductor's one pass divides for each element."""
-    if (
-        node.args[1:] == ([0, 2, 3],)
-        and node.kwargs == {"correction": 0, "keepdim": True}
-        and _is_image(node.args[0])
-    ):
-        x = node.args[0]
-        mean = _torch.add_nodes(node, lambda x: x.mean((0, 2, 3), keepdim=True), x)
-        for user in _results(node, 0):
-            replace(user, lambda x, mean: (x - mean).square().mean((0, 2, 3), keepdim=True), x, mean)
-        for user in _results(node, 1):
-            replace(user, aten.alias, mean)
 
 
 def _start_with_channels_last(node: Any) -> None:

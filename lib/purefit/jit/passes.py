@@ -23,6 +23,7 @@ def options(*, by_layer_on_cpu: bool) -> dict[str, Any]:
     """The passes, under the names of Inductor's options."""
     last = [
         images.rewrite,
+        _average_twice,
         _fuse_tiny_products,
         _compute_scalars_once,
         *([_multiply_by_onednn] if products.ONEDNN_IS_FASTER else []),
@@ -82,6 +83,24 @@ def _keep_no_masks(graph: Graph) -> None:
         is_mask = getattr(node.meta.get("val"), "dtype", None) == torch.bool
         if is_mask and (_is_elementwise(node) or getattr(node.target, "is_view", False)):
             node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+
+
+def _average_twice(graph: Graph) -> None:
+    """A norm's statistics in two passes of sums. Inductor's one pass divides for each element."""
+    for node in graph.find_nodes(op="call_function", target=aten.var_mean.correction):
+        x, *axes = node.args
+        value, users = x.meta["val"], list(node.users)
+        plain = axes and node.kwargs == {"correction": 0, "keepdim": True}
+        if not (plain and value.is_cpu and value.dtype in (torch.float32, torch.float64)):
+            continue
+        mean = _torch.add_nodes(node, lambda x, axes=axes: x.mean(*axes, keepdim=True), x)
+        variance = _torch.add_nodes(
+            node, lambda x, mean, axes=axes: (x - mean).square().mean(*axes, keepdim=True), x, mean
+        )
+        for user in users:
+            user.replace_all_uses_with((variance, mean)[user.args[1]])
+            graph.erase_node(user)
+        graph.erase_node(node)
 
 
 def _fuse_tiny_products(graph: Graph) -> None:
