@@ -1,6 +1,8 @@
 """The manual's Python examples run, and its links lead somewhere."""
 
 import re
+import sys
+import types
 from pathlib import Path
 
 import poutyne
@@ -15,7 +17,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, names = page.read_text("utf-8"), {"__name__": "__main__"}
+    monkeypatch.setitem(sys.modules, "manual", module := types.ModuleType("manual"))  # Dynamo imports it
+    text, names = page.read_text("utf-8"), vars(module)
     for example in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         exec(compile(example, str(page), "exec"), names)
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub(r"```.*?```", "", text, flags=re.DOTALL)):

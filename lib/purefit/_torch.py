@@ -280,6 +280,11 @@ def store_operator() -> Any:
     return torch.ops._inductor_test.realize.default
 
 
+def assert_operator() -> Any:
+    """What `assert_on_device` is in a graph."""
+    return torch.ops.aten._assert_async.msg
+
+
 def onednn_linear() -> Any:
     """`(x, weight, bias, activation, its numbers, its algorithm)` on dense tensors. It has no gradient."""
     return torch.ops.mkldnn._linear_pointwise.default

@@ -183,6 +183,7 @@ def test_attention_with_a_padding_mask_is_one_graph_and_checks_its_shape(train):
     assert len(graphs) == 1
     with pytest.raises((AssertionError, RuntimeError), match=r"[Mm]ask"):
         jitted(*arguments, PADDING[:, :4])
+    assert torch.is_grad_enabled()
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5"])

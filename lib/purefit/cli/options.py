@@ -46,7 +46,7 @@ class Train(OnDevice):
     cache_dir: Path | None = None
     """Where to keep the tokenised corpus, so that runs can share it. By default, in the run's folder."""
     compile: bool = True
-    """Compiling takes a minute or two, which a very short run does not win back."""
+    """Compiling takes about a minute, which a very short run does not win back."""
     save_every: int = 500
     """Steps between checkpoints."""
     config: Annotated[TrainConfig, tyro.conf.arg(name="")]

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,7 +55,8 @@ class Batches:
         return dataclasses.replace(self, load=lambda epoch, index: fn(self.load(epoch, index)))
 
 
-class StackingLoad(NamedTuple):
+@dataclass(frozen=True)
+class StackingLoad:
     """A `Batches.load` that can also load many at once. Whatever replaces or wraps it cannot."""
 
     one: Callable[[int, int], Any]

@@ -54,10 +54,11 @@ class Compiler:
         chosen = self._callables[fn]
         if chosen is fn:
             return fn(*args, **kwargs)
-        self.met_loop = False
+        self.met_loop, grad_mode = False, torch.is_grad_enabled()
         try:
             return chosen(*args, **kwargs)
         except Exception as error:
+            torch.set_grad_enabled(grad_mode)  # a graph that raises inside `no_grad` leaves it off
             if _torch.is_recompile_limit(error):
                 raise RecompileError(
                     "a jitted function has been compiled for too many different arguments. Pad batches to a "
@@ -115,7 +116,7 @@ class Compiler:
                 # Every leaf's update reads the same few scalars. By default the search for fusions tries
                 # 64 partners for each such reader, and takes most of the compile time.
                 "max_fusion_buffer_group_pairwise_attempts": 6,
-                "cpp.min_chunk_size": 8192,  # elements; for fewer, waking a thread costs more than it saves
+                "cpp.min_chunk_size": passes.THREAD_SHARE,
             }
 
         def jitted(*args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from purefit.jit import images
 from purefit.nn import products
 
 aten = torch.ops.aten
+THREAD_SHARE = 8192  # elements; for fewer, waking a thread costs more than it saves
 _TINY_WORK = 2**14  # multiplications
 
 
@@ -25,6 +26,7 @@ def options(*, by_layer_on_cpu: bool) -> dict[str, Any]:
         images.rewrite,
         _average_twice,
         _fuse_tiny_products,
+        _assert_outside_threads,
         _compute_scalars_once,
         *([_multiply_by_onednn] if products.ONEDNN_IS_FASTER else []),
     ]
@@ -72,6 +74,16 @@ def _compute_scalars_once(graph: Graph) -> None:
             stored.meta["val"] = node.meta["val"]
             for reader in readers:
                 reader.replace_input_with(node, stored)
+
+
+def _assert_outside_threads(graph: Graph) -> None:
+    """Have Python raise a failed assertion. Among threads, generated code would abort the process."""
+    values = (node.meta.get("val") for node in graph.nodes)
+    sizes = (x.numel() for x in values if isinstance(x, Tensor) and x.is_cpu)
+    if any(type(size) is not int or size >= THREAD_SHARE * 2 for size in sizes):
+        for node in graph.find_nodes(op="call_function", target=_torch.assert_operator()):
+            if node.args[0].meta["val"].is_cpu:
+                node.target = torch.ops.purefit.require.default
 
 
 def _keep_no_masks(graph: Graph) -> None:
@@ -153,3 +165,14 @@ def _product_shape(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 torch.library.define("purefit::product", "(Tensor left, Tensor right, Tensor? bias) -> Tensor")
 torch.library.impl("purefit::product", "cpu", _product)
 torch.library.register_fake("purefit::product", _product_shape)
+
+
+def _require(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+# It is declared to write to its argument, or the compiler would drop it as dead.
+torch.library.define("purefit::require", "(Tensor(a!) condition, str message) -> ()")
+torch.library.impl("purefit::require", "cpu", _require)
+torch.library.register_fake("purefit::require", lambda condition, message: None)

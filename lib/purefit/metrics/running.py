@@ -16,9 +16,11 @@ class Meter:
     """The last value, the mean of all, and the mean since the last `read`, in constant memory.
 
     >>> meter = Meter()
-    >>> meter.add(1.0, weight=3); meter.read()
+    >>> meter.add(1.0, weight=3)
+    >>> meter.read()
     1.0
-    >>> meter.add(5.0); meter.last, meter.mean, meter.read()
+    >>> meter.add(5.0)
+    >>> meter.last, meter.mean, meter.read()
     (5.0, 2.0, 5.0)
     """
 

@@ -32,7 +32,7 @@ class Elementwise(Optimizer):
     `jit(by_layer=True)` compiles it for one vector, and runs that on each leaf.
     """
 
-    def _replace(self, **changes: Any) -> Any:  # type: ignore[override, misc]
+    def _replace(self, **changes: Any) -> Any:
         return Optimizer(*self)._replace(**changes)  # nothing is known of another rule
 
 
