@@ -90,8 +90,7 @@ def test_each_call_is_recomputed_with_its_own_weights_and_masks(reentrant):
         assert_gradient_is_the_slope(loss_fn, [pf.tree.map(f, model.params) for f in (torch.cos, torch.neg)])
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_around_a_whole_model(reentrant):
+def checkpointed_whole(reentrant):
     model = pf.from_module(build(lambda: nn.Sequential(nn.Linear(3, 9), nn.Dropout(), nn.Linear(9, 3))))
 
     def loss_fn(params, buffers, x, key):
@@ -99,6 +98,12 @@ def test_a_checkpoint_around_a_whole_model(reentrant):
         y = checkpoint(lambda x: model.apply(params, {}, key, x, train=True)[0], x, use_reentrant=reentrant)
         return pf.Loss(y.square().sum(), 1)
 
+    return model, loss_fn
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_a_whole_model(reentrant):
+    model, loss_fn = checkpointed_whole(reentrant)
     assert_gradient_is_the_slope(loss_fn, model.params)
 
 
@@ -111,13 +116,7 @@ def test_checkpointed_dropout_is_the_same_under_jit(reentrant):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_around_a_whole_model_is_the_same_under_jit(reentrant):
-    model = pf.from_module(build(lambda: nn.Sequential(nn.Linear(3, 9), nn.Dropout(), nn.Linear(9, 3))))
-
-    def loss_fn(params, buffers, x, key):
-        x = x + params["2.bias"]
-        y = checkpoint(lambda x: model.apply(params, {}, key, x, train=True)[0], x, use_reentrant=reentrant)
-        return pf.Loss(y.square().sum(), 1)
-
+    model, loss_fn = checkpointed_whole(reentrant)
     grad_fn, arguments = pf.gradient(loss_fn), (model.params, {}, X, KEY)
     with eager_warnings() as told:
         assert_close(pf.jit(grad_fn, backend="aot_eager")(*arguments), grad_fn(*arguments))
