@@ -80,6 +80,7 @@ def caches_in(folder: str) -> dict[str, str]:
     """The environment of a process whose compilers keep all that they keep in `folder`."""
     return {
         "TMPDIR": folder,  # Inductor's precompiled header
+        "TORCH_HOME": f"{folder}/torch",  # purefit's own kernels
         "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
         "JAX_COMPILATION_CACHE_DIR": f"{folder}/jax",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",

@@ -1,10 +1,12 @@
 """Every use of torch's private names, so that a new release of torch can break this file alone."""
 
+import functools
 import re
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -211,14 +213,34 @@ def new_buffer(*form: Any) -> torch.Tensor:
     return torch._C._dynamo.guards._empty_strided_cpu(*form)  # type: ignore[attr-defined]
 
 
-def with_allocator(code: Any, allocate: Callable[..., Any]) -> Callable[[list[Any]], Any]:
-    """Generated CPU code that calls `allocate` for `new_buffer`, and checks no strides."""
-    function = getattr(code, "__func__", code)
-    if "empty_strided_cpu" not in getattr(function, "__globals__", ()):
-        return code
-    names = {"empty_strided_cpu": allocate, "assert_size_stride": lambda *form: None}
-    changed = types.FunctionType(function.__code__, function.__globals__ | names)
-    return changed if function is code else types.MethodType(changed, code.__self__)
+_LIBRARY_KERNELS = ("mm", "addmm", "bmm", "baddbmm")  # generated code calls them with `out=`
+_CHECKS = ("assert_size_stride", "assert_alignment")
+_PLUMBING = {"clear", "torch", "extern_kernels", "empty_strided_cpu", "reinterpret_tensor", *_CHECKS}
+
+
+def only_launches_kernels(code: Any) -> bool:
+    """Whether generated CPU code does nothing but allocate buffers and have kernels write to them."""
+    if not hasattr(code, "__code__"):
+        return False
+    others = set(code.__code__.co_names) - _PLUMBING - set(_LIBRARY_KERNELS)
+    return all(
+        name.startswith(("cpp_fused", "_tensor_constant")) or isinstance(vars(torch).get(name), torch.dtype)
+        for name in others
+    )
+
+
+def redirected(code: Any, allocate: Callable[..., Any], launch: Callable[..., Any]) -> Any:
+    """Such code without its checks. It calls `allocate` for `new_buffer`, and `launch(kernel, ...)`."""
+    known = code.__globals__
+    library = {name: functools.partial(launch, getattr(torch, name)) for name in _LIBRARY_KERNELS}
+    names = {
+        **{name: functools.partial(launch, known[name]) for name in known if name.startswith("cpp_fused")},
+        **dict.fromkeys(_CHECKS, lambda *form: None),
+        "extern_kernels": types.SimpleNamespace(**library),
+        "empty_strided_cpu": allocate,
+    }
+    changed = types.FunctionType(code.__code__, known | names)
+    return types.MethodType(changed, code.__self__) if isinstance(code, types.MethodType) else changed
 
 
 def mark_any_length(vector: torch.Tensor) -> None:
@@ -242,6 +264,14 @@ def has_cpp_compiler() -> bool:
     except exc.InvalidCxxCompiler:
         return False
     return True
+
+
+def build_library(source: str) -> Path:
+    """Compile C++ as Inductor compiles its own kernels, with their flags, headers and cache."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    entry = CppPythonBindingsCodeCache.load_pybinding([], source + '\nextern "C" void kernel() {}')
+    return Path(entry.__self__.__file__)
 
 
 def graph_pass(rewrites: Sequence[Callable[[torch.fx.Graph], None]], files: list[str]) -> Any:

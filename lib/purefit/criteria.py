@@ -137,7 +137,12 @@ def _classification(criterion: nn.CrossEntropyLoss | nn.NLLLoss, scores: Tensor,
             raise ValueError("NLLLoss takes class labels; for probabilities, use 'cross_entropy' or 'kl_div'")
         return Loss.mean(criterion(scores, target), target.numel() // target.shape[1])
     target = losses.checked_labels(target, scores.shape[1], criterion.ignore_index)
-    value, counted = criterion(scores, target), target != criterion.ignore_index
-    if criterion.weight is None:
-        return Loss.mean(value, counted.sum())
-    return Loss.mean(value, (criterion.weight[target * counted] * counted).sum())
+    options: dict[str, Any] = {"ignore_index": criterion.ignore_index, "reduction": "sum"}
+    if isinstance(criterion, nn.NLLLoss):
+        total = functional.nll_loss(scores, target, criterion.weight, **options)
+    else:
+        options["label_smoothing"] = criterion.label_smoothing
+        total = functional.cross_entropy(scores, target, criterion.weight, **options)
+    counted = target != criterion.ignore_index
+    shares = counted if criterion.weight is None else criterion.weight[target * counted] * counted
+    return Loss(total, shares.sum())

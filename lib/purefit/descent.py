@@ -50,7 +50,7 @@ def _chosen(accepted: Tensor, new: Tree, old: Tree) -> Tree:
         return tree.where(accepted, new, old)
 
     def same_form(before: Tensor, after: Tensor) -> Tensor:
-        fits = after.dtype is before.dtype and after.shape == before.shape
+        fits = after is before or (after.dtype is before.dtype and after.shape == before.shape)
         return after if fits else tree.where(accepted, after, before)
 
     return tree.map(same_form, old, new) if accepted else old
@@ -83,17 +83,13 @@ def _descend_by_leaf(
     structure, places = _layout(optimizer)
     parts = structure.flatten_up_to(opt_state)
     if verdict.accepted:
-        rows: list[list[Tensor]] = []
-
-        def enlist(grad: Tensor, *held: Tensor) -> None:
-            rows.append([leaf.reshape(-1).detach() for leaf in (grad.contiguous(), *held)])
-
-        def writable(leaf: Tensor) -> Tensor:
-            return leaf.contiguous() if overwrite else leaf.clone(memory_format=torch.contiguous_format)
-
-        params = tree.map(writable, params)
-        parts = [tree.map(writable, part) if place in places else part for place, part in enumerate(parts)]
-        tree.map(enlist, grads, params, *(parts[place] for place in places))
+        held = [params, *(parts[place] for place in places)]
+        rows = _rows(grads, held)
+        if not (overwrite and all(leaf.is_contiguous() for row in rows for leaf in row)):
+            held = tree.map(lambda leaf: leaf.clone(memory_format=torch.contiguous_format), held)
+            rows, params = _rows(grads, held), held[0]
+            for place, part in zip(places, held[1:], strict=True):
+                parts[place] = part
         numbers = structure.unflatten(range(len(parts)))
         scalars = {place: part for place, part in enumerate(parts) if place not in places}
         runner.run_rows(_descend_in_place, (optimizer, numbers, scalars, places, verdict), rows)
@@ -104,6 +100,12 @@ def _descend_by_leaf(
     _, advanced, settings = descend(optimizer, nothing, hollow, nothing, verdict)
     merged = [parts[place] if place in places else x for place, x in enumerate(tree.leaves(advanced))]
     return Descent(params, structure.unflatten(merged), settings)
+
+
+def _rows(grads: Tree, held: list[Tree]) -> list[tuple[Tensor, ...]]:
+    """Each leaf's gradient, with that leaf of each tree."""
+    leaves, structure = optree.tree_flatten(grads)
+    return list(zip(map(Tensor.contiguous, leaves), *map(structure.flatten_up_to, held), strict=True))
 
 
 @functools.lru_cache(16)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from purefit import _torch, tree
+from purefit.kernels import cross_entropy as fused
 from purefit.random import Key
 from purefit.tree import Tree
 
@@ -56,7 +57,9 @@ class Loss(NamedTuple):
         tensor(6.)
         """
         value = _widen(value)
-        return Loss(torch.where(_like(value, weight) != 0, value, 0) * weight, weight, buffers, metrics)
+        return Loss(
+            value.masked_fill(_like(value, weight).logical_not(), 0) * weight, weight, buffers, metrics
+        )
 
     def add(self, penalty: Tensor | float) -> "Loss":
         """Add `penalty` to the mean, however the batch is split."""
@@ -71,7 +74,7 @@ class Loss(NamedTuple):
     def per_weight(self, total: Tensor) -> Tensor:
         """Divide a sum by the weight, or by one where the weight is zero."""
         weight = _like(self.total, self.weight)
-        return total / torch.where(weight != 0, weight, 1)
+        return total / weight.masked_fill(weight.logical_not(), 1)
 
     def as_tensors(self) -> "Loss":
         """This loss with sums that are tensors of at least float32: bf16 cannot count past 256."""
@@ -134,7 +137,8 @@ def _widen(x: Tensor) -> Tensor:
 
 def _like(reference: Tensor, value: Tensor | float) -> Tensor:
     if isinstance(value, Tensor):
-        return value.to(reference.device, reference.dtype)
+        alike = value.dtype is reference.dtype and value.device == reference.device
+        return value if alike else value.to(reference.device, reference.dtype)
     return torch.full((), value, dtype=reference.dtype, device=reference.device)
 
 
@@ -172,3 +176,22 @@ def cross_entropy(
         each = each - label_smoothing * logits.mean(-1)
     counted = labels != ignore_index
     return Loss(torch.where(counted, each, 0).sum(), counted.sum())
+
+
+def linear_cross_entropy(
+    x: Tensor, weight: Tensor, labels: Tensor, *, label_smoothing: float = 0.0, ignore_index: int = -100
+) -> Loss:
+    """`cross_entropy` of the logits `x @ weight.T`, for `weight` `[classes, width]`.
+
+    In a repeated layer under `jit(by_layer=True)` on the CPU, the logits never exist whole.
+
+    >>> linear_cross_entropy(torch.zeros(2, 4), torch.ones(8, 4), torch.tensor([5, 2])).value.exp().round()
+    tensor(8.)
+    """
+    if not fused.takes(x, weight, labels, label_smoothing):
+        logits = torch.nn.functional.linear(x, weight)
+        return cross_entropy(logits, labels, label_smoothing=label_smoothing, ignore_index=ignore_index)
+    labels = checked_labels(labels.reshape(-1).long(), len(weight), ignore_index)
+    counted = labels != ignore_index
+    rows = x.reshape(-1, x.shape[-1])
+    return Loss(fused.total(rows, weight, torch.where(counted, labels, -1), label_smoothing), counted.sum())

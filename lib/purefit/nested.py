@@ -159,7 +159,10 @@ def take(batch: Any, rows: Tensor, size: int) -> Any:
             return part.detach().index_select(0, rows.to(part.device))
         if isinstance(part, np.ndarray) and part.shape[:1] == (size,):
             picked = part[rows.numpy()]
-            return from_numpy(picked) if picked.dtype.kind in "biufc" else picked
+            if picked.dtype.kind not in "biufc":
+                return picked
+            # With torch's alignment and strides, by which a kernel may round.
+            return from_numpy(picked).clone(memory_format=torch.contiguous_format)
         if _is_text_column(part) and len(part) == size:
             return [part[row] for row in rows.tolist()]
         return part

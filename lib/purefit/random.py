@@ -135,7 +135,10 @@ def bernoulli(key: Key, probability: float | Tensor, shape: Shape = ()) -> Tenso
 
 def permutation(key: Key, count: int) -> Tensor:
     """The integers below `count` in a random order."""
-    return torch.argsort(_bits64(key, count))  # the hash is one-to-one, so there are no ties
+    ranks = _bits64(key, count)  # the hash is one-to-one, so there are no ties
+    if _torch.is_free_to_read(ranks):  # NumPy sorts several times as fast
+        return torch.from_numpy(ranks.numpy().argsort())
+    return torch.argsort(ranks)
 
 
 def dropout(key: Key, x: Tensor, rate: float | Tensor) -> Tensor:

@@ -47,7 +47,7 @@ def class_targets(scores: Tensor, target: Tensor, user: str) -> Tensor:
         )
     if target.is_floating_point():
         raise TypeError(f"{user} needs integer class labels, not {target.dtype}")
-    return target.reshape(wanted).long()
+    return (target if target.ndim == len(wanted) else target.reshape(wanted)).long()
 
 
 def no_outer_broadcast(predictions: list[Any], targets: list[Any]) -> AbstractContextManager[Any]:

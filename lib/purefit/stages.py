@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 
 class Runner(Protocol):
     by_layer: bool
+    generates_code: bool
     met_layer: bool
     met_loop: bool
     consumable: Any  # a state that nothing reads after its update
@@ -49,6 +50,13 @@ def layer_runner() -> Runner | None:
     """The runner, if the caller is the Python around layers that it compiles."""
     active = _on_host()
     return active if active is not None and active.by_layer else None
+
+
+@_torch.run_while_tracing
+def generates_layers() -> bool:
+    """Whether the code that is being traced is a layer, for which Inductor will generate code."""
+    active = runner.get()
+    return active is not None and active.by_layer and active.generates_code
 
 
 def repeated(layer: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -107,12 +107,12 @@ def _update(
 ) -> tuple[TrainState, Logs]:
     loss = loss.as_tensors()
     weight = torch.as_tensor(loss.weight)
-    counts = weight != 0
-    divisor = torch.where(counts, weight, 1)
+    empty = weight.logical_not()
+    divisor = weight.masked_fill(empty, 1)
     mean, scale = loss.total / divisor, divisor.reciprocal()
-    grad_norm = torch.where(counts, descent.scaled_norm(grads, scale), 0)
-    finite = (grad_norm + weight).isfinite()
-    accepted = finite & counts
+    grad_norm = descent.scaled_norm(grads, scale).masked_fill(empty, 0)
+    finite = (grad_norm + weight).abs() < torch.inf
+    accepted = finite & ~empty
 
     buffers = state.buffers if loss.buffers is None else tree.where(accepted, loss.buffers, state.buffers)
     verdict = descent.Verdict(scale, accepted, mean)

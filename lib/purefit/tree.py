@@ -133,7 +133,9 @@ def norm(tree: Tree) -> Tensor:
     found = leaves(tree)
     if not found:
         return torch.zeros(())
-    wide = [leaf.to(torch.promote_types(leaf.dtype, torch.float32)) for leaf in found]
+    wide = [
+        x if x.dtype is torch.float32 else x.to(torch.promote_types(x.dtype, torch.float32)) for x in found
+    ]
     return torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(leaf) for leaf in wide]))
 
 

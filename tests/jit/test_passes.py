@@ -7,7 +7,7 @@ from torch import nn
 import purefit as pf
 from purefit import _torch
 from purefit.jit import passes
-from purefit.nn import products
+from purefit.kernels import products
 from tests.helpers import assert_close, assert_identical
 
 

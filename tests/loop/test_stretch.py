@@ -2,12 +2,15 @@ import dataclasses
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 
 import purefit as pf
 from purefit.errors import DivergedError
+from purefit.jit import replay
 from purefit.jit.folding import Folding
+from purefit.jit.replay import Replay
 from purefit.loop import stretch
 from tests.helpers import assert_identical
 from tests.loop.classifier import fit, network, points, timeless
@@ -16,9 +19,9 @@ pytestmark = pytest.mark.inductor
 X, Y = points(403, dtype=torch.float32)
 
 
-def run(data=(X, Y), **options):
+def run(data=(X, Y), compile=True, **options):
     net, metrics = network(noisy=True, dtype=torch.float32), ["accuracy", "f1"]
-    return fit(net, data=data, metrics=metrics, batch_size=5, compile=True, **options)
+    return fit(net, data=data, metrics=metrics, batch_size=5, compile=compile, **options)
 
 
 def each_batch(event):
@@ -28,22 +31,23 @@ def each_batch(event):
 @pytest.fixture
 def folded(monkeypatch):
     """The lengths of the stretches, which no slow machine can cut short."""
-    lengths, fold = [], Folding.fold
+    lengths, take = [], stretch.Stretch.take
 
-    def noted(self, state, batches, wanted):
-        result = fold(self, state, batches, wanted)
-        lengths.extend([len(batches[0])] if result else [])
+    def noted(*args):
+        result = take(*args)
+        lengths.extend([len(result[1])] if result else [])
         return result
 
     monkeypatch.setattr(stretch, "_SECONDS", 1e6)
-    monkeypatch.setattr(Folding, "fold", noted)
+    monkeypatch.setattr(stretch.Stretch, "take", noted)
     return lengths
 
 
-def test_stretches_change_no_bit_and_pass_no_checkpoint(folded, tmp_path):
+@pytest.mark.parametrize("compile", [True, False])
+def test_stretches_change_no_bit_and_pass_no_checkpoint(folded, tmp_path, compile):
     x = X.clone()
     x[7] = math.nan
-    options = {"data": (x, Y), "steps": 190, "steps_per_epoch": 70, "valid": (X, Y)}
+    options = {"data": (x, Y), "steps": 190, "steps_per_epoch": 70, "valid": (X, Y), "compile": compile}
     plateau = pf.hooks.reduce_on_plateau(patience=0, threshold=0.9)
     single = run(hooks=[plateau, each_batch], **options)
     assert not folded
@@ -55,12 +59,13 @@ def test_stretches_change_no_bit_and_pass_no_checkpoint(folded, tmp_path):
     assert pf.checkpoint.steps(tmp_path) == [50, 70, 100, 140, 150, 190]
 
 
-def test_divergence_inside_a_stretch_is_an_error_at_its_step(folded):
+@pytest.mark.parametrize(("compile", "length"), [(True, 77), (False, 79)])
+def test_divergence_inside_a_stretch_is_an_error_at_its_step(folded, compile, length):
     x = X.clone()
     x[100:225] = math.nan
     with pytest.raises(DivergedError, match="20 steps in a row, up to step 40"):
-        run((x, Y), epochs=1, shuffle=False)
-    assert folded == [77]
+        run((x, Y), compile, epochs=1, shuffle=False)
+    assert folded == [length]
 
 
 def shift(state, x):
@@ -104,8 +109,33 @@ def test_batches_with_another_load_are_not_read_past_it(folded):
     assert not folded
 
 
-def test_axes_of_length_one_may_have_any_strides():
-    folding, state = Folding(lambda state, x: (state + x.sum(), {}), deterministic=True), torch.zeros(())
+@pytest.mark.parametrize("compile", [True, False])
+def test_arrays_of_any_strides_give_the_bits_of_single_steps(folded, compile):
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(7, 1))
+    x = np.random.default_rng(0).standard_normal((7, 200), np.float32).T[:, None]
+    options = {"epochs": 1, "batch_size": 3, "compile": compile, "progress": False}
+    single = pf.fit(net, "adam", "mse", (x, x[:, :, 0]), hooks=[each_batch], **options)
+    assert_identical(pf.fit(net, "adam", "mse", (x, x[:, :, 0]), **options).state, single.state)
+    assert sum(folded) > 60
+
+
+@pytest.mark.parametrize("taped", [True, False])
+def test_a_fold_of_products_gives_the_bits_of_calls_with_or_without_a_tape(taped, monkeypatch):
+    def step(state, x):
+        y = (x @ state).tanh()
+        return state + (x.T @ y) / 64, {"mean": y.mean(), "row": y[0]}
+
+    recorded, record = [], Replay._record
+    monkeypatch.setattr(Replay, "_record", lambda *args: recorded.append(None) or record(*args))
+    blocks = pf.random.normal(pf.random.key(0), (9, 16, 64)).bfloat16()
+    folding, state, logs = Folding(step, deterministic=True), torch.eye(64).bfloat16(), []
     for _ in range(2):
-        state, _ = folding(state, torch.ones(6).as_strided((2, 1, 3), (3, 1, 1)), learn=True)
-    assert folding.fold(state, torch.ones(4, 2, 1, 3), lambda logs: logs)[0] == 36
+        state, _ = folding(state, blocks[0].clone(), learn=True)
+    monkeypatch.setattr(replay, "_TAPED_BYTES", 2**22 if taped else 0)
+    folded = folding.fold(state, blocks, lambda logs: logs)
+    for x in blocks:
+        state, last = folding(state, x.clone())
+        logs.append(last)
+    assert_identical(folded, (state, pf.tree.map(lambda *column: torch.stack(column), *logs)))
+    assert bool(recorded) == taped

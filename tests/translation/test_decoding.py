@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import purefit as pf
-from purefit.nn import products
+from purefit.kernels import products
 from purefit.translation import (
     PRESETS,
     ModelConfig,
@@ -62,14 +62,14 @@ def test_the_cache_gives_the_result_of_a_full_pass_through_any_reordering(norm, 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("activation", ["gelu", "relu"])
 def test_onednn_gives_the_same(activation, monkeypatch):
-    monkeypatch.setattr(products, "LEAST_WORK", 0)
+    monkeypatch.setattr(products, "_LEAST_WORK", 0)
     monkeypatch.setattr(products, "ONEDNN_IS_FASTER", True)
     config = dataclasses.replace(SMALL, activation=activation)
     assert_equal_to_full_passes(config, random_params(config, torch.float32), 1e-5)
 
 
 def test_sampling_keeps_to_one_library_at_any_batch_size(monkeypatch):
-    monkeypatch.setattr(products, "LEAST_WORK", 0)
+    monkeypatch.setattr(products, "_LEAST_WORK", 0)
     monkeypatch.setattr(products, "ONEDNN_IS_FASTER", True)
     monkeypatch.setattr("purefit._torch.onednn_linear", lambda: pytest.fail("it switched"))
     tokenizer = Tokenizer.train(["a dog"], 259)

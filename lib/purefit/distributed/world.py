@@ -26,7 +26,7 @@ def world() -> World:
     if not distributed.is_available():
         return World(0, 1)
     if not distributed.is_initialized():
-        if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "RANK" not in os.environ:
+        if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", "1")) < 2:
             return World(0, 1)
         _join()
     return World(distributed.get_rank(), distributed.get_world_size())

@@ -24,6 +24,7 @@ class Compiler:
 
     def __init__(self, *, by_layer: bool, deterministic: bool, backend: str | Callable[..., Any]) -> None:
         self.by_layer, self.met_layer, self.met_loop = by_layer, False, False
+        self.generates_code = backend == "inductor"
         self.consumable: Any = None
         self._deterministic = deterministic
         self._backend = backend
@@ -77,23 +78,25 @@ class Compiler:
         return result
 
     def run_rows(self, fn: Callable[..., None], shared: Any, rows: Sequence[Sequence[Tensor]]) -> None:
-        """`fn(shared, *row)` for each row of equally long vectors, with one graph for all lengths.
+        """`fn(shared, *row)` for each row of equally large, contiguous tensors, which it gets as vectors.
 
-        `fn` may write to all but the first vector of a row.
+        One graph serves all lengths. `fn` may write to all but the first vector of a row.
         """
         replays: dict[tuple[Any, ...], Callable[..., Any]] = {}
         for row in sorted(rows, key=lambda row: -row[0].numel()):  # the first decides on using threads
             length = row[0].numel()
-            kind = (min(length, 2), *(vector.dtype for vector in row))  # Dynamo treats 0 and 1 apart
+            kind = (min(length, 2), *(leaf.dtype for leaf in row))  # Dynamo treats 0 and 1 apart
+            vectors = [leaf if leaf.ndim == 1 else leaf.view(-1) for leaf in row]
             if again := replays.get(kind):
-                torch.autograd.graph.increment_version(row[1:])
-                again([length, *row])
+                torch.autograd.graph.increment_version(vectors[1:])
+                again([length, *vectors])
                 continue
-            for vector in row:
+            vectors = [vector.detach() for vector in vectors]  # so that the marks are not on the state
+            for vector in vectors:
                 _torch.mark_any_length(vector)
             with _torch.generated_calls() as calls:
-                self.run(fn, shared, *row)
-            if row[0].is_cpu and (found := replay.derive(calls, [length, *row], [])):
+                self.run(fn, shared, *vectors)
+            if row[0].is_cpu and (found := replay.derive(calls, [length, *vectors], [])):
                 replays[kind] = found.function()
 
     def report_eager(self, reason: str) -> None:
@@ -104,7 +107,7 @@ class Compiler:
     def _compile(self, fn: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
         options: dict[str, Any] | None = None
         on_gpu = any(isinstance(leaf, Tensor) and leaf.is_cuda for leaf in tree.leaves(arguments))
-        if self._backend == "inductor":
+        if self.generates_code:
             if not _torch.has_cpp_compiler():
                 _say_no_compiler()
                 return fn

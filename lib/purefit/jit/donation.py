@@ -4,6 +4,7 @@ Memory is reused only if a donating call returned it and one tensor alone refers
 raises on every use. Any other leaf is copied first, and keeps its values.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -41,15 +42,20 @@ def in_place(fn: Callable[..., Any]) -> Callable[..., tuple[Any, ...] | None]:
         # A result may be a view of the old state, so all is read, and checked, before anything is written.
         safe = _separator(state)
         rest = tree.map(safe, rest)
+        writes = []
+
+        def plan(old: Any, new: Any) -> None:
+            if new is not old and _needs_writing(old, new):
+                writes.append((old, safe(new)))
+
         try:
-            new_state = tree.map(
-                lambda old, new: old if _unchanged(old, new) else safe(new), state, new_state
-            )
+            tree.map(plan, state, new_state)
         except ValueError as error:
             raise ValueError(
                 f"with donate=True the new state must have the form of the old: {error}"
             ) from None
-        tree.map(lambda old, new: None if new is old else _write(old, new), state, new_state)
+        for old, new in writes:
+            _write(old, new)
         return rest
 
     return overwrite
@@ -64,22 +70,29 @@ def _write(old: Tensor, new: Tensor) -> None:
     (old.unsqueeze(0) if old.ndim == 0 and old.dtype == torch.float64 else old).copy_(new)
 
 
-def _unchanged(old: Any, new: Any) -> bool:
+def _needs_writing(old: Any, new: Any) -> bool:
     if not isinstance(old, Tensor) or not isinstance(new, Tensor):
         if isinstance(old, Tensor) or isinstance(new, Tensor) or old != new:
             raise ValueError(f"only tensors can change, but {old!r} became {new!r}")
-        return True
+        return False
     if old.shape != new.shape or old.dtype != new.dtype:
         raise ValueError(f"{old.dtype} {list(old.shape)} became {new.dtype} {list(new.shape)}")
-    return new is old
+    return True
 
 
 def _separator(state: Tree) -> Callable[[Any], Any]:
     """A function that gives a leaf memory apart from that of `state`."""
     if torch.compiler.is_compiling():  # the compiler drops the copies that it does not need
         return lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf
-    taken = {leaf.untyped_storage().data_ptr() for leaf in tree.leaves(state) if isinstance(leaf, Tensor)}
-    return lambda x: x.clone() if isinstance(x, Tensor) and x.untyped_storage().data_ptr() in taken else x
+
+    @functools.cache
+    def taken() -> set[int]:
+        return {leaf.untyped_storage().data_ptr() for leaf in tree.leaves(state) if isinstance(leaf, Tensor)}
+
+    def may_share(x: Tensor) -> bool:  # a scalar is copied sooner than it is looked up
+        return x.ndim == 0 or x.untyped_storage().data_ptr() in taken()
+
+    return lambda x: x.clone() if isinstance(x, Tensor) and may_share(x) else x
 
 
 def call_donating(overwrite: Callable[..., Any], state: Tree, /, *args: Any, **kwargs: Any) -> Any:

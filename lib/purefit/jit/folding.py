@@ -1,7 +1,7 @@
 """Folding a small compiled step over many batches, with next to nothing between the calls of its code."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,7 +14,7 @@ from purefit.jit import replay
 from purefit.jit.compiler import Compiler
 from purefit.tree import Tree
 
-_ALIGNMENT = 64  # bytes, as of a new tensor; a matrix product may round by where its operands lie
+_INTEGERS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)}
 
 
 class Folding:
@@ -44,7 +44,7 @@ class Folding:
             self._replay = now = replay.derive(calls, inputs, tree.leaves(result))
             self._forms = _forms(state), _forms(batch), optree.tree_structure(result[1])
             if now and before and now.agrees_with(before) and _forms(result[0]) == self._forms[0]:
-                # A leaf that moved to another place would outlive its recycled buffer.
+                # A leaf that moved to another place would outlive its reused buffer.
                 sources = enumerate(now.gives[: len(tree.leaves(state))])
                 self.can_fold = all(source == place or source >= len(inputs) for place, source in sources)
         return result
@@ -55,26 +55,27 @@ class Folding:
         It gives `None` if the state or a batch has another form than in the last call.
         """
         state_forms, batch_forms, logs = self._forms
-        if optree.tree_structure(batches) == batch_forms[0]:
-            batches = batch_forms[0].unflatten(map(_with_strides, tree.leaves(batches), batch_forms[1]))
         if _forms(state) != state_forms or _forms(tree.map(operator.itemgetter(0), batches)) != batch_forms:
             return None
-        leaves: Sequence[Any]
         leaves, structure = optree.tree_flatten(state)
-        assert self._replay is not None
-        size, step = len(leaves), self._replay.recycling().function()
+        size, blocks = len(leaves), tree.leaves(batches)
         places, kept = optree.tree_flatten(wanted(logs.unflatten(range(size, size + logs.num_leaves))))
-        pick, rows = replay.picker(places), []
+        # New tensors are aligned as a single batch is; a matrix product may round by where its operands lie.
+        batch = [block.new_empty_strided(block.shape[1:], block.stride()[1:]) for block in blocks]
+        feeds = [(_as_array(one), _as_array(block)) for one, block in zip(batch, blocks, strict=True)]
+        assert self._replay is not None
+        steps, pick, rows = self._replay.iterate(leaves, batch), replay.picker(places), []
         with self._compiler.active():
-            for batch in zip(*map(_aligned_rows, tree.leaves(batches)), strict=True):
-                results = step((*leaves, *batch))
-                leaves = results[:size]
+            for index in range(len(blocks[0])):
+                for one, block in feeds:
+                    one[...] = block[index]
+                results = next(steps)
                 rows.append([x.clone() if x.ndim else x.item() for x in pick(results)])
         columns = [
             torch.stack(column) if like.ndim else like.new_tensor(column)
             for like, column in zip(pick(results), zip(*rows, strict=True), strict=True)
         ]
-        return structure.unflatten(leaves), kept.unflatten(columns)
+        return structure.unflatten(results[:size]), kept.unflatten(columns)
 
 
 def _forms(node: Tree) -> Any:
@@ -82,25 +83,6 @@ def _forms(node: Tree) -> Any:
     return structure, [(x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else id(x) for x in leaves]
 
 
-def _with_strides(block: Tensor, form: Any) -> Tensor:
-    """Axes of length one get the strides of `form`. They place nothing, but can choose a kernel."""
-    shape, strides, _ = form
-    if block.shape[1:] != shape:
-        return block
-    own = block.stride()
-    return block.as_strided(
-        block.shape,
-        [
-            own[0],
-            *(new if size == 1 else old for size, old, new in zip(shape, own[1:], strides, strict=True)),
-        ],
-    )
-
-
-def _aligned_rows(block: Tensor) -> list[Tensor]:
-    rows = list(block)
-    return (
-        rows
-        if block.data_ptr() % _ALIGNMENT == rows[0].nbytes % _ALIGNMENT == 0
-        else [x.new_empty_strided(x.shape, x.stride()).copy_(x) for x in rows]
-    )
+def _as_array(x: Tensor) -> Any:
+    """The memory of `x` for NumPy, which copies a small batch much faster but lacks some dtypes."""
+    return x.detach().view(_INTEGERS.get(x.itemsize, x.dtype)).numpy()

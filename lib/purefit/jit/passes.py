@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from purefit import _torch
 from purefit.jit import images
-from purefit.nn import products
+from purefit.kernels import products
 
 aten = torch.ops.aten
 THREAD_SHARE = 8192  # elements; for fewer, waking a thread costs more than it saves
@@ -28,11 +29,12 @@ def options(*, by_layer_on_cpu: bool) -> dict[str, Any]:
         _fuse_tiny_products,
         _assert_outside_threads,
         _compute_scalars_once,
+        _draw_once,
         *([_multiply_by_onednn] if products.ONEDNN_IS_FASTER else []),
     ]
-    found = {
-        "post_grad_custom_post_pass": _torch.graph_pass(last, [__file__, images.__file__, products.__file__])
-    }
+    # A cached graph also holds the gradients' formulas of our operators.
+    files = [__file__, images.__file__, *map(str, sorted(Path(products.__file__).parent.glob("*.py")))]
+    found = {"post_grad_custom_post_pass": _torch.graph_pass(last, files)}
     if by_layer_on_cpu:
         found["joint_custom_post_pass"] = _torch.graph_pass([_keep_no_masks], [__file__])
     return found
@@ -53,6 +55,10 @@ def _is_elementwise(node: Node) -> bool:
     return converts or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
+def _is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False)
+
+
 def _compute_scalars_once(graph: Graph) -> None:
     """Store each scalar before the large tensors that read it are computed.
 
@@ -69,11 +75,33 @@ def _compute_scalars_once(graph: Graph) -> None:
         readers = [user for user in node.users if _is_elementwise(user) and not _is_scalar(user)]
         readers = [user for user in readers if not _is_column(user) or _is_scalar(node)]
         if readers:
-            with graph.inserting_after(node):
-                stored = graph.call_function(_torch.store_operator(), (node,))
-            stored.meta["val"] = node.meta["val"]
-            for reader in readers:
-                reader.replace_input_with(node, stored)
+            _store(node, readers)
+
+
+def _store(node: Node, readers: Iterable[Node]) -> None:
+    with node.graph.inserting_after(node):
+        stored = node.graph.call_function(_torch.store_operator(), (node,))
+    stored.meta["val"] = node.meta["val"]
+    for reader in readers:
+        reader.replace_input_with(node, stored)
+
+
+def _draw_once(graph: Graph) -> None:
+    """On the CPU, store what follows from random bits before several operations read it.
+
+    Inductor would hash again in each, which is four times for a norm after dropout.
+    """
+    drawn: set[Node] = set()
+    for node in list(graph.nodes):
+        value = node.meta.get("val")
+        if not (isinstance(value, Tensor) and value.is_cpu and (_is_elementwise(node) or _is_view(node))):
+            continue
+        hashes = node.target is aten.bitwise_xor.Tensor and value.dtype == torch.int32 and value.ndim > 0
+        if hashes or not drawn.isdisjoint(node.all_input_nodes):
+            if value.is_floating_point() and len(node.users) > 1:
+                _store(node, list(node.users))
+            else:
+                drawn.add(node)
 
 
 def _assert_outside_threads(graph: Graph) -> None:
@@ -93,7 +121,7 @@ def _keep_no_masks(graph: Graph) -> None:
     """
     for node in graph.nodes:
         is_mask = getattr(node.meta.get("val"), "dtype", None) == torch.bool
-        if is_mask and (_is_elementwise(node) or getattr(node.target, "is_view", False)):
+        if is_mask and (_is_elementwise(node) or _is_view(node)):
             node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
 
 
@@ -142,29 +170,11 @@ def _multiply_by_onednn(graph: Graph) -> None:
     """Give large fp32 products to oneDNN."""
     for node, sizes in _cpu_products(graph):
         bias, left, right = node.args if len(node.args) == 3 else (None, *node.args)
-        if math.prod(sizes) < products.LEAST_WORK or min(sizes) < products.LEAST_ROWS:
+        if not products.repays_onednn(*sizes):
             continue
         if bias is not None and (bias.meta["val"].shape != sizes[2:] or not bias.meta["val"].is_contiguous()):
             continue
-        node.target, node.args = torch.ops.purefit.product.default, (left, right, bias)
-
-
-def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    # It copies a transposed left operand, so let that be the smaller one.
-    if bias is None and not left.is_contiguous() and left.numel() > right.numel():
-        return _product(right.T, left.T, None).T.contiguous()
-    dense = right.is_contiguous() or right.T.is_contiguous()
-    return _torch.onednn_linear()(left, right.T if dense else right.T.contiguous(), bias, "none", [], "")
-
-
-def _product_shape(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    return left.new_empty(left.shape[0], right.shape[1])
-
-
-# An operator of our own, because Inductor takes oneDNN's only for constant weights.
-torch.library.define("purefit::product", "(Tensor left, Tensor right, Tensor? bias) -> Tensor")
-torch.library.impl("purefit::product", "cpu", _product)
-torch.library.register_fake("purefit::product", _product_shape)
+        node.target, node.args = products.by_onednn, (left, right, bias)
 
 
 def _require(condition: Tensor, message: str) -> None:

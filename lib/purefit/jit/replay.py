@@ -4,7 +4,9 @@ They are needless between calls that have tensors of the same forms and none of 
 One ordinary call shows which tensors go where.
 """
 
+import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +15,8 @@ from torch import Tensor
 
 from purefit import _torch
 
-_RECYCLED_BYTES = 2**20  # a larger buffer takes longer to fill than to allocate
+_TAPED_BYTES = 2**22  # of a call's buffers, all of which a tape keeps; beyond that, Python hardly counts
+_Leaves = tuple[Any, ...]
 
 
 class Replay(NamedTuple):
@@ -29,21 +32,59 @@ class Replay(NamedTuple):
         same = self.code == other.code and (self.reads, self.gives) == (other.reads, other.gives)
         return same and all(map(operator.is_, self.constants, other.constants))
 
-    def function(self) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    def function(self) -> Callable[[Sequence[Any]], _Leaves]:
         """From the input leaves to the output leaves."""
         code, constants, read, give = self.code, self.constants, picker(self.reads), picker(self.gives)
 
-        def call(leaves: Sequence[Any]) -> tuple[Any, ...]:
+        def call(leaves: Sequence[Any]) -> _Leaves:
             known = [*leaves, *constants]
             known += code([*read(known)])
             return give(known)
 
         return call
 
-    def recycling(self) -> "Replay":
-        """This replay with two sets of buffers that take turns, so that results last for one more call."""
-        codes = itertools.cycle([_with_own_buffers(self.code), _with_own_buffers(self.code)])
-        return self._replace(code=lambda arguments: next(codes)(arguments))
+    def iterate(self, state: Sequence[Any], batch: Sequence[Tensor]) -> Iterator[_Leaves]:
+        """The outputs of endless calls, each on the state that the last one gave and on what `batch` holds.
+
+        They last for one more call. Small code gets two sets of buffers that take turns, so that a call
+        becomes a *tape*: the same kernels on the same memory, with none of the code's Python.
+        """
+        size = len(state)
+        if _torch.only_launches_kernels(self.code):
+            forms: list[Any] = []
+
+            def note(*form: Any) -> Tensor:
+                forms.append(form)
+                return _torch.new_buffer(*form)
+
+            yield (state := self._with(note)((*state, *batch)))
+            if sum(math.prod(shape) * dtype.itemsize for shape, _, dtype in forms) <= _TAPED_BYTES:
+                one, other = ([_torch.new_buffer(*form) for form in forms] for _ in range(2))
+                tapes = []
+                for buffers in (one, other, one):
+                    kernels, state = self._record(buffers, (*state[:size], *batch))
+                    tapes.append((kernels, state))
+                    yield state
+                for kernels, state in itertools.cycle(tapes[1:]):
+                    for kernel in kernels:
+                        kernel()
+                    yield state
+        call = self.function()
+        while True:
+            yield (state := call((*state[:size], *batch)))
+
+    def _with(self, allocate: Callable[..., Tensor], launch: Any = operator.call) -> Callable[..., _Leaves]:
+        return self._replace(code=_torch.redirected(self.code, allocate, launch)).function()
+
+    def _record(self, buffers: list[Tensor], leaves: _Leaves) -> tuple[list[Callable[[], Any]], _Leaves]:
+        """Make one call in `buffers`. Gives its kernels, bound to their arguments, and its outputs."""
+        unused, kernels = iter(buffers), list[Callable[[], Any]]()
+
+        def launch(*call: Any, **options: Any) -> None:
+            kernels.append(functools.partial(*call, **options))
+            kernels[-1]()
+
+        return kernels, self._with(lambda *form: next(unused), launch)(leaves)
 
 
 def derive(calls: list[_torch.GeneratedCall], inputs: Sequence[Any], outputs: Sequence[Any]) -> Replay | None:
@@ -68,31 +109,7 @@ def derive(calls: list[_torch.GeneratedCall], inputs: Sequence[Any], outputs: Se
     return Replay(code, constants, [places[name(x)] for x in arguments], [places[name(x)] for x in outputs])
 
 
-def picker(places: list[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+def picker(places: list[int]) -> Callable[[Sequence[Any]], _Leaves]:
     if len(places) > 1:
         return operator.itemgetter(*places)
     return lambda known: tuple(known[place] for place in places)
-
-
-def _with_own_buffers(code: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """`code`, which gets the small buffers of its first call again in each later one."""
-    buffers: list[tuple[Any, Tensor | None]] = []
-    unused: Iterator[tuple[Any, Tensor | None]]
-
-    def allocate(*form: Any) -> Tensor | None:
-        known, buffer = next(unused, (None, None))
-        if form == known:
-            return buffer
-        buffer = _torch.new_buffer(*form)
-        if known is None:
-            buffers.append((form, buffer) if buffer.nbytes <= _RECYCLED_BYTES else ((), None))
-        return buffer
-
-    recycled = _torch.with_allocator(code, allocate)
-
-    def call(arguments: list[Any]) -> Any:
-        nonlocal unused
-        unused = iter(buffers)  # once spent, it does not see what is appended
-        return recycled(arguments)
-
-    return call

@@ -116,10 +116,9 @@ class Epochs(Supervisor):
         if self.stretch is None or not self._taken:
             return None
         most = min(most, (self.steps_per_epoch or math.inf) - self._taken - 1)
-        if (taken := self.stretch.take(state, self.position, done, most)) is None:
+        if (taken := self.stretch.take(state, self.position, done, most, self._tally)) is None:
             return None
-        state, sums, nonfinite = taken
-        self._tally.add_stacked(sums, nonfinite)
+        state, nonfinite = taken
         self._taken, self._skipped = self._taken + len(nonfinite), self._skipped + nonfinite.sum()
         self.position = self.position._replace(done=self.position.done + len(nonfinite))
         return state, nonfinite.tolist(), self.position

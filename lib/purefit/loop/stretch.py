@@ -8,19 +8,22 @@ import math
 import time
 from typing import Any
 
+import optree
 import torch
 from torch import Tensor
 
-from purefit import tree
+from purefit import nested, tree
 from purefit.data.source import IndexedSource, Position
 from purefit.loop.compiling import AdaptiveStep
 from purefit.loop.progress import Progress
-from purefit.losses import Kept, Loss
+from purefit.losses import Kept
+from purefit.metrics import Tally
 from purefit.step import TrainState
 
 _SECONDS = 0.25  # for which Ctrl-C and the progress bar may have to wait
 _BYTES = 2**22  # of batches
 _LEAST_STEPS = 8
+_Folded = tuple[TrainState, Tensor, Tensor, Tensor]  # with each step's total, weight and `nonfinite` flag
 
 
 class Stretch:
@@ -33,7 +36,7 @@ class Stretch:
         """An ordinary step, which shows how long the next stretch may be."""
         began = time.perf_counter()
         state, logs = self._adaptive(state, batch)
-        if self._adaptive.plan["form"] is not None:
+        if self._adaptive.plan["decided"]:
             seconds, parts = max(min(time.perf_counter() - began, self._pace), 1e-6), tree.leaves(batch)
             keeps = any(isinstance(sums, Kept) for sums in logs["sums"].metrics.values())
             plain = not keeps and all(isinstance(part, Tensor) and part.is_cpu for part in parts)
@@ -44,22 +47,42 @@ class Stretch:
         return state, logs
 
     def take(
-        self, state: TrainState, start: Position, done: int, most: float
-    ) -> tuple[TrainState, Loss, Tensor] | None:
-        """The state after some steps from `start`, with their sums and `nonfinite` flags stacked."""
-        source, compiled = self._source, self._adaptive.compiled
+        self, state: TrainState, start: Position, done: int, most: float, tally: Tally
+    ) -> tuple[TrainState, Tensor] | None:
+        """The state after some steps from `start`, and their `nonfinite` flags. It adds them to `tally`."""
+        source, adaptive = self._source, self._adaptive
         assert source.stacked is not None and source.per_epoch is not None
         count = int(min(most, self._steps, source.per_epoch - start.done - 1))
-        if not compiled.can_fold or count < _LEAST_STEPS or start.epoch == self._refused_epoch:
+        ready = adaptive.stays_eager or adaptive.compiled.can_fold
+        if not ready or count < _LEAST_STEPS or start.epoch == self._refused_epoch:
             return None
-        began, batches = time.perf_counter(), source.stacked(start.epoch, start.done, count)
-        folded = compiled.fold(state, batches, lambda logs: (logs["sums"], logs["nonfinite"]))
-        if folded is None:
+        began, fold = time.perf_counter(), self._eagerly if adaptive.stays_eager else self._compiled
+        batches = nested.to_device(source.stacked(start.epoch, start.done, count), torch.device("cpu"))
+        if (folded := fold(state, batches, tally)) is None:
             self._refused_epoch = start.epoch
             return None
-        state, (sums, nonfinite) = folded
+        state, totals, weights, nonfinite = folded
         self._pace = (time.perf_counter() - began) / count
         if self._progress is not None:
-            total, weight = torch.where(sums.weight != 0, sums.total, 0).sum(), sums.weight.sum()
+            total, weight = torch.where(weights != 0, totals, 0).sum(), weights.sum()
             self._progress.update(done + count, {"loss": total / weight, "weight": weight})
-        return state, sums, nonfinite
+        return state, nonfinite
+
+    def _compiled(self, state: TrainState, batches: Any, tally: Tally) -> _Folded | None:
+        folded = self._adaptive.compiled.fold(state, batches, lambda logs: (logs["sums"], logs["nonfinite"]))
+        if folded is None:
+            return None
+        state, (sums, nonfinite) = folded
+        tally.add_stacked(sums, nonfinite)
+        return state, sums.total, sums.weight, nonfinite
+
+    def _eagerly(self, state: TrainState, batches: Any, tally: Tally) -> _Folded:
+        """Loading, stepping and adding up each run faster for all batches in a row than in turns."""
+        blocks, structure = optree.tree_flatten(batches)
+        singles = [structure.unflatten(map(Tensor.clone, rows)) for rows in zip(*blocks, strict=True)]
+        state, logs = self._adaptive.fold_eagerly(state, singles)
+        for one in logs:
+            tally.add(one["sums"], one["nonfinite"])
+        rows = [(one["sums"].total, one["sums"].weight, one["nonfinite"]) for one in logs]
+        totals, weights, nonfinite = map(torch.stack, zip(*rows, strict=True))
+        return state, totals, weights, nonfinite

@@ -58,7 +58,7 @@ def from_sums(name: str, sums: Callable[[Any, Any], Parts], value: Callable[[Par
 
 def ratio(top: Tensor, bottom: Tensor) -> Tensor:
     """`top / bottom`, and zero where there is nothing to divide by."""
-    return top / torch.where(bottom == 0, 1, bottom)
+    return top / bottom.masked_fill(bottom.logical_not(), 1)
 
 
 def mean_of(fn: Callable[[Any, Any], Any], name: str | None = None) -> Metric:

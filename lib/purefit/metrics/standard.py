@@ -33,7 +33,8 @@ def _decisions(
     """Predicted classes, true classes, and which of them count. A NaN score predicts -1: no class."""
     if threshold is None and not _is_one_score(scores):
         labels = _labels(scores, target, user)
-        return scores.argmax(1).masked_fill(scores.isnan().any(1), -1), labels, labels != ignore_index
+        best, predicted = scores.max(1)  # NaN if any score is
+        return predicted.masked_fill(best.isnan(), -1), labels, labels != ignore_index
     scores, target = shapes.paired(scores, target, user)
     predicted = (scores > (threshold or 0.0)).long().masked_fill(scores.isnan(), -1)
     return predicted, (target > 0.5).long(), target != ignore_index

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from purefit import random
+from purefit.kernels import attention as fused
 from purefit.nn.layers import Params, init_linear, linear
 from purefit.random import Key
 
@@ -22,7 +23,9 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -
     `mask` is `[batch, queries, keys]`, or broadcasts to that, and is true where a query may look. A query
     that may look nowhere gets a finite result.
     """
-    # For rows of sentence length, two products compile to faster CPU code than the fused kernel.
+    if fused.takes(queries, keys, values, mask):
+        return fused.attend(queries, keys, values, mask)
+    # For rows of sentence length, two products compile to faster CPU code than torch's fused kernel.
     scores = (queries * queries.shape[-1] ** -0.5) @ keys.mT
     if mask is not None:
         scores = torch.where(mask.unsqueeze(-3), scores, torch.finfo(scores.dtype).min)

@@ -1,7 +1,4 @@
-"""Linear layers without gradients, by the faster of torch's two libraries of fp32 matrix products.
-
-torch takes MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN is twice as fast there.
-"""
+"""Linear layers for search: without gradients, and by oneDNN where that is faster."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,28 +11,32 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from purefit import _torch
+from purefit.kernels import products
 from purefit.nn import layers
 from purefit.nn.layers import Activation, Params
 
-ONEDNN_IS_FASTER = (
-    torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-)
-LEAST_WORK, LEAST_ROWS = 2**21, 8  # multiplications and rows; a smaller product does not repay the setting up
 _MAY_SWITCH = ContextVar("may_switch", default=True)
 
 
 def linear(params: Params, x: Tensor, activation: Activation | None = None) -> Tensor:
     """`nn.linear` of `[rows, features]`, and then `activation`."""
     rows, weight = x.shape[0], params["weight"]
-    if rows < LEAST_ROWS or rows * weight.numel() < LEAST_WORK or not _onednn_takes(x):
+    if not (products.repays_onednn(rows, *weight.shape) and _onednn_takes(x)):
         y = layers.linear(params, x)
         return y if activation is None else layers.ACTIVATIONS[activation](y)
-    if spare := -rows % (8 if rows < 32 else 32):  # it builds a kernel for each shape, so keep them few
-        x = functional.pad(x, (0, 0, 0, spare))
     exact = "none" if activation == "gelu" else ""  # and not by tanh
-    return _torch.onednn_linear()(x, weight, params["bias"], activation or "none", [], exact)[:rows]
+    return _torch.onednn_linear()(padded(x), weight, params["bias"], activation or "none", [], exact)[:rows]
+
+
+def padded(x: Tensor) -> Tensor:
+    """`x` with rows of zeros after it. oneDNN builds a kernel for each shape, so keep them few."""
+    spare = -len(x) % (8 if len(x) < 32 else 32) if len(x) > 8 and _onednn_takes(x) else 0
+    return functional.pad(x, (0, 0, 0, spare)) if spare else x
+
+
+def arranged(weight: Tensor) -> Tensor:
+    """A matrix with its memory transposed, as oneDNN would otherwise do in each product."""
+    return weight.T.contiguous().T if weight.ndim == 2 and _onednn_takes(weight) else weight
 
 
 def feed_forward(params: Params, x: Tensor, activation: Activation) -> Tensor:
@@ -65,4 +66,4 @@ class EveryLinear(TorchFunctionMode):
 
 def _onednn_takes(x: Tensor) -> bool:
     plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return plain and ONEDNN_IS_FASTER and _MAY_SWITCH.get() and bool(torch.backends.mkldnn.enabled)
+    return plain and products.ONEDNN_IS_FASTER and _MAY_SWITCH.get() and bool(torch.backends.mkldnn.enabled)

@@ -38,7 +38,7 @@ class Elementwise(Optimizer):
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
     """`params + updates`, in the dtypes of `params`."""
-    return tree.map(lambda param, update: (param + update).to(param.dtype), params, updates)
+    return tree.map(lambda param, update: (param + update).type_as(param), params, updates)
 
 
 def chain(*optimizers: Optimizer) -> Optimizer:

@@ -33,7 +33,7 @@ def blend(old: Tree, new: Tree, decay: Tensor) -> Tree:
 
 def root_of(square: Tensor) -> Tensor:
     """`√square`, with a derivative of zero at zero. An infinite one would make gradients of training NaN."""
-    return square.clamp(min=torch.finfo(square.dtype).tiny).sqrt()
+    return square.clamp_min(torch.finfo(square.dtype).tiny).sqrt()
 
 
 def scale_by_learning_rate(learning_rate: Setting) -> Optimizer:

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from purefit import random
 from purefit.errors import ConfigError
+from purefit.kernels import search as fused
 from purefit.translation.config import check_search
 from purefit.translation.packing import BOS, EOS
 
 _BLOCK = 64  # tokens
 _FEW = 2**17  # log-probabilities, which are ranked sooner than they are put in blocks
-_CPU_ROWS = 512  # to predict at once, so that their log-probabilities are read while in the CPU's cache
+_CPU_ROWS = 256  # to predict at once, so that their log-probabilities are read while in the CPU's cache
 
 
 class Decoder(NamedTuple):
@@ -159,6 +160,8 @@ def likeliest(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Te
     maxima, and to find a maximum is ten times faster than to rank.
     """
     size = log_probs.shape[-1]
+    if fused.takes(log_probs, scores):
+        return fused.likeliest(log_probs, scores, min(count, log_probs[0].numel()))
     if size <= count * _BLOCK or log_probs.numel() <= _FEW:
         sums, choices = (scores[:, :, None] + log_probs).flatten(1).topk(min(count, log_probs[0].numel()))
         return sums, choices // size, choices % size

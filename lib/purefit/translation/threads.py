@@ -14,11 +14,16 @@ Result = TypeVar("Result")
 _MOST_WORKERS = 4  # more would wait for Python's lock
 
 
+def most_workers(device: torch.device) -> int:
+    if device.type != "cpu" or torch.is_autocast_enabled("cpu"):
+        return 1
+    return min(torch.get_num_threads(), _MOST_WORKERS)
+
+
 def each(fn: Callable[[Job], Result], jobs: Sequence[Job], device: torch.device) -> list[Result]:
     """`fn` of each job, with torch's CPU threads shared among them. The longest jobs should come first."""
-    threads = torch.get_num_threads()
-    workers = min(len(jobs), threads, _MOST_WORKERS)
-    if workers < 2 or device.type != "cpu" or torch.is_autocast_enabled("cpu"):
+    threads, workers = torch.get_num_threads(), min(len(jobs), most_workers(device))
+    if workers < 2:
         return list(map(fn, jobs))
     openmp = _openmp()
 

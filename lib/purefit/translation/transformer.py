@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -59,10 +60,10 @@ class _Residual(NamedTuple):
         return self.leave(block, x, nn.feed_forward(block, self.enter(block, x), self.config.activation))
 
 
-def _embed(table: Tensor, rows: Rows, residual: _Residual) -> Tensor:
-    width = table.shape[-1]
-    x = functional.embedding(rows.tokens, table) * width**0.5
-    return residual.drop(x + nn.sinusoidal_positions(rows.positions, width, table.dtype))
+def _placed(vectors: Tensor, rows: Rows, residual: _Residual) -> Tensor:
+    """The first layer's input, from the tokens' rows of the embedding."""
+    width = vectors.shape[-1]
+    return residual.drop(vectors * width**0.5 + nn.sinusoidal_positions(rows.positions, width, vectors.dtype))
 
 
 def _same_sentence(queries: Rows, keys: Rows) -> Tensor:
@@ -78,13 +79,15 @@ def _embed_both(
     table: Tensor, config: ModelConfig, source: Rows, target: Rows, keys: Key | None
 ) -> tuple[Tensor, Tensor]:
     residual = _residual(config, keys)
-    return _embed(table, source, residual), _embed(table, target, residual)
+    # One look-up, since the gradient of each is as large as the table.
+    vectors = functional.embedding(torch.cat([source.tokens, target.tokens], 1), table)
+    x, y = vectors.split([source.tokens.shape[1], target.tokens.shape[1]], 1)
+    return _placed(x, source, residual), _placed(y, target, residual)
 
 
 @nn.repeated
-def _encoder_layer(layer: Params, config: ModelConfig, x: Tensor, source: Rows, keys: Key | None) -> Tensor:
+def _encoder_layer(layer: Params, config: ModelConfig, x: Tensor, mask: Tensor, keys: Key | None) -> Tensor:
     residual, block = _residual(config, keys), layer["self_attention"]
-    mask = _same_sentence(source, source)
     x = residual.leave(block, x, nn.self_attention(block, residual.enter(block, x), config.heads, mask)[0])
     return residual.feed_forward(layer["feed_forward"], x)
 
@@ -95,33 +98,35 @@ def _decoder_layer(
     config: ModelConfig,
     x: Tensor,
     memory: Tensor,
-    source: Rows,
-    target: Rows,
+    own_mask: Tensor,
+    memory_mask: Tensor,
     keys: Key | None,
 ) -> Tensor:
     residual, block = _residual(config, keys), layer["self_attention"]
-    mask = _same_sentence(target, target) & (target.positions[:, :, None] >= target.positions[:, None, :])
-    x = residual.leave(block, x, nn.self_attention(block, residual.enter(block, x), config.heads, mask)[0])
+    attended, _ = nn.self_attention(block, residual.enter(block, x), config.heads, own_mask)
+    x = residual.leave(block, x, attended)
 
     block = layer["cross_attention"]
-    read, mask = nn.project_memory(block, memory, config.heads), _same_sentence(target, source)
-    x = residual.leave(block, x, nn.cross_attention(block, residual.enter(block, x), read, mask))
+    read = nn.project_memory(block, memory, config.heads)
+    x = residual.leave(block, x, nn.cross_attention(block, residual.enter(block, x), read, memory_mask))
     return residual.feed_forward(layer["feed_forward"], x)
 
 
-def _logits(norm: Params | None, table: Tensor, x: Tensor) -> Tensor:
-    return functional.linear(x if norm is None else nn.layer_norm(norm, x), table)
+def _normed(norm: Params | None, x: Tensor) -> Tensor:
+    return x if norm is None else nn.layer_norm(norm, x)
 
 
 @nn.repeated
 def _output_loss(norm: Params | None, table: Tensor, x: Tensor, labels: Tensor, smoothing: float) -> Loss:
-    return losses.cross_entropy(_logits(norm, table, x), labels, label_smoothing=smoothing, ignore_index=PAD)
+    x = _normed(norm, x)
+    return losses.linear_cross_entropy(x, table, labels, label_smoothing=smoothing, ignore_index=PAD)
 
 
 def _memory(encoder: Params, config: ModelConfig, x: Tensor, source: Rows, keys: Key | None) -> Tensor:
+    mask = _same_sentence(source, source)
     for index, layer in enumerate(encoder["layers"]):
-        x = _encoder_layer(layer, config, x, source, _layer_keys(keys, index, 2))
-    return nn.layer_norm(encoder["norm"], x) if config.norm == "pre" else x
+        x = _encoder_layer(layer, config, x, mask, _layer_keys(keys, index, 2))
+    return _normed(encoder.get("norm"), x)
 
 
 def _layer_keys(keys: Key | None, index: int, count: int) -> Key | None:
@@ -137,15 +142,17 @@ def _hidden(params: Params, config: ModelConfig, source: Rows, target: Rows, key
         encoder_keys, decoder_keys = keys[middle + 1 : -1], keys[:middle]
     x, y = _embed_both(params["embedding"], config, source, target, embedding_keys)
     memory = _memory(params["encoder"], config, x, source, encoder_keys)
+    causal = target.positions[:, :, None] >= target.positions[:, None, :]
+    masks = _same_sentence(target, target) & causal, _same_sentence(target, source)
     for index, layer in enumerate(params["decoder"]["layers"]):
-        y = _decoder_layer(layer, config, y, memory, source, target, _layer_keys(decoder_keys, index, 3))
+        y = _decoder_layer(layer, config, y, memory, *masks, _layer_keys(decoder_keys, index, 3))
     return y
 
 
 def apply(params: Params, config: ModelConfig, source: Rows, target: Rows, key: Key | None = None) -> Tensor:
     """Logits `[rows, target length, vocabulary]` of each next token. With a `key`, dropout is on."""
     hidden = _hidden(params, config, source, target, key)
-    return _logits(params["decoder"].get("norm"), params["embedding"], hidden)
+    return functional.linear(_normed(params["decoder"].get("norm"), hidden), params["embedding"])
 
 
 def make_loss(config: ModelConfig, label_smoothing: float = 0.0, *, train: bool = True) -> LossFn:
@@ -161,6 +168,6 @@ def make_loss(config: ModelConfig, label_smoothing: float = 0.0, *, train: bool 
 
 def encode(params: Params, config: ModelConfig, source: Rows) -> list[KeysValues]:
     """The source as each decoder layer reads it, with dropout off."""
-    x = _embed(params["embedding"], source, _Residual(config, []))
+    x = _placed(functional.embedding(source.tokens, params["embedding"]), source, _Residual(config, []))
     memory, layers = _memory(params["encoder"], config, x, source, None), params["decoder"]["layers"]
     return [nn.project_memory(layer["cross_attention"], memory, config.heads) for layer in layers]

@@ -22,8 +22,9 @@ from purefit.translation.tokenizer import Tokenizer, clean
 EXTRA_TOKENS = 50  # a translation is at most this much longer than its source, as in the paper
 _BATCH_TOKENS = 16_384  # source positions, times the beam
 _LEAST_COST = 16  # of a sentence, in positions: its translation takes room however short it is
+_MANY_TOKENS = 2048  # of sources, which repay a copy of the weights
 _BOUNDARIES = [re.compile(pattern) for pattern in (r"(?<=[.!?]) ", r"(?<=[,;:]) ", r" ", r"(?<=.)(?=.)")]
-_Find = Callable[[list[Sentence], list[tuple[int, int]]], list[list[Hypothesis]]]
+_Find = Callable[[Params, list[Sentence], list[tuple[int, int]]], list[list[Hypothesis]]]
 
 
 class Translation(NamedTuple):
@@ -80,12 +81,14 @@ class Translator:
         if n_best > (limit := beam if seed is None else MAX_BEAM):
             raise ConfigError(f"n_best must lie between 1 and {limit}, and {n_best} does not; widen the beam")
 
-        def find(sources: list[Sentence], places: list[tuple[int, int]]) -> list[list[Hypothesis]]:
+        def find(
+            params: Params, sources: list[Sentence], places: list[tuple[int, int]]
+        ) -> list[list[Hypothesis]]:
             if seed is not None:
                 return self._samples(sources, places, n_best, seed, temperature)
             if beam == 1:
-                return [[found] for found in search.greedy_search(*self._decoder(sources))]
-            return search.beam_search(*self._decoder(sources), beam, length_penalty, n_best)
+                return [[found] for found in search.greedy_search(*self._decoder(params, sources))]
+            return search.beam_search(*self._decoder(params, sources), beam, length_penalty, n_best)
 
         numbered = enumerate(lines)
         chunks = iter(lambda: list(itertools.islice(numbered, read_ahead)), [])
@@ -100,13 +103,15 @@ class Translator:
         }
         places = [(number, part) for number, line in parts.items() for part in range(len(line))]
         sources = [parts[number][part] for number, part in places]
+        params = decoding.arranged(self.params) if sum(map(len, sources)) >= _MANY_TOKENS else self.params
 
         @torch.inference_mode()
         def search_batch(batch: list[int]) -> list[list[Hypothesis]]:
-            return find([sources[index] for index in batch], [places[index] for index in batch])
+            return find(params, [sources[index] for index in batch], [places[index] for index in batch])
 
         found: dict[tuple[int, int], list[Translation]] = {}
-        batches, device = list(_by_length(sources, budget))[::-1], self.params["embedding"].device
+        device = self.params["embedding"].device
+        batches = list(_by_length(sources, budget, threads.most_workers(device)))
         for batch, results in zip(batches, threads.each(search_batch, batches, device), strict=True):
             texts = iter(self.tokenizer.decode([one.tokens for result in results for one in result]))
             for index, result in zip(batch, results, strict=True):
@@ -124,7 +129,7 @@ class Translator:
         seed: int,
         temperature: float,
     ) -> list[list[Hypothesis]]:
-        decoder, limits = self._decoder([source for source in sources for _ in range(count)])
+        decoder, limits = self._decoder(self.params, [source for source in sources for _ in range(count)])
 
         def keys_of(place: Tensor) -> Tensor:
             return random.split(random.fold_in(random.fold_in(key, place[0]), place[1]), count)
@@ -147,9 +152,9 @@ class Translator:
             pieces = [joint.join(pieces[:middle]), joint.join(pieces[middle:])]
         return list(itertools.chain.from_iterable(map(self._parts, pieces, self.tokenizer.encode(pieces))))
 
-    def _decoder(self, sources: list[Sentence]) -> tuple[search.Decoder, Tensor]:
+    def _decoder(self, params: Params, sources: list[Sentence]) -> tuple[search.Decoder, Tensor]:
         """The model with these sources read, and the most tokens that each may be translated into."""
-        params, model = self.params, self.config.model
+        model = self.config.model
         rows = tree.to_device(
             packing.source_rows([[source] for source in sources]), params["embedding"].device
         )
@@ -172,13 +177,16 @@ def _joined(parts: Sequence[Translation]) -> Translation:
     return Translation(clean(" ".join(part.text for part in parts)), sum(part.score for part in parts))
 
 
-def _by_length(sources: Sequence[Sentence], budget: int) -> Iterator[list[int]]:
-    """Indices of sentences of like length, in batches of at most `budget` positions or one sentence."""
-    batch: list[int] = []
-    for index in sorted(range(len(sources)), key=lambda index: len(sources[index])):
-        if batch and (len(batch) + 1) * max(len(sources[index]) + 1, _LEAST_COST) > budget:
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch
+def _by_length(sources: Sequence[Sentence], budget: int, workers: int) -> Iterator[list[int]]:
+    """Indices of sentences of like length, in batches of at most `budget` positions or one sentence.
+
+    The longest come first, and the last batches shrink, so that the workers end together.
+    """
+    order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
+    costs = [max(len(sources[index]) + 1, _LEAST_COST) for index in order]
+    start, left = 0, sum(costs)
+    while start < len(order):
+        room = budget if workers == 1 else min(budget, max(left // workers, budget // 4))
+        end = start + max(1, room // costs[start])
+        yield order[start:end]
+        start, left = end, left - sum(costs[start:end])
