@@ -1,5 +1,7 @@
 """A small regression problem, and comparisons of trees."""
 
+from contextlib import contextmanager
+
 import torch
 
 import purefit as pf
@@ -12,6 +14,24 @@ def assert_identical(actual, expected):
 def assert_close(actual, expected, tolerance=1e-12):
     actual, expected = pf.tree.flatten(actual), pf.tree.flatten(expected)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def with_gradients(fn, inputs):
+    """`fn(*inputs)`, and the gradients of a fixed weighted sum of it."""
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    result = fn(*inputs)
+    weights = pf.random.normal(pf.random.key(5), result.shape).bfloat16().to(result.dtype)
+    return result.detach(), list(torch.autograd.grad(result, inputs, weights))
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def mlp_params(seed=0, dtype=torch.float64):

@@ -8,9 +8,8 @@ import torch
 
 import purefit as pf
 from purefit.errors import DivergedError
-from purefit.jit import replay
+from purefit.jit import tape
 from purefit.jit.folding import Folding
-from purefit.jit.replay import Replay
 from purefit.loop import stretch
 from tests.helpers import assert_identical
 from tests.loop.classifier import fit, network, points, timeless
@@ -126,13 +125,13 @@ def test_a_fold_of_products_gives_the_bits_of_calls_with_or_without_a_tape(taped
         y = (x @ state).tanh()
         return state + (x.T @ y) / 64, {"mean": y.mean(), "row": y[0]}
 
-    recorded, record = [], Replay._record
-    monkeypatch.setattr(Replay, "_record", lambda *args: recorded.append(None) or record(*args))
+    recorded, record = [], tape.record
+    monkeypatch.setattr(tape, "record", lambda *args: recorded.append(None) or record(*args))
     blocks = pf.random.normal(pf.random.key(0), (9, 16, 64)).bfloat16()
     folding, state, logs = Folding(step, deterministic=True), torch.eye(64).bfloat16(), []
     for _ in range(2):
         state, _ = folding(state, blocks[0].clone(), learn=True)
-    monkeypatch.setattr(replay, "_TAPED_BYTES", 2**22 if taped else 0)
+    monkeypatch.setattr(tape, "_MOST_BYTES", 2**22 if taped else 0)
     folded = folding.fold(state, blocks, lambda logs: logs)
     for x in blocks:
         state, last = folding(state, x.clone())

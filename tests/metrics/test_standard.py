@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import purefit as pf
 from purefit import metrics
-from tests.helpers import Graphs, assert_close
+from tests.helpers import Graphs, assert_close, threads
 from tests.metrics.common import SIZE, cut, cuts, labels, measured, normal, seeds, tallied, training
 
 few = settings(max_examples=10)
@@ -162,10 +162,8 @@ def test_nothing_is_read_on_the_host(loss, specs, batch):
 
 @pytest.fixture
 def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+    with threads(2):
+        yield
 
 
 @pytest.mark.inductor

@@ -1,10 +1,13 @@
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import purefit as pf
-from purefit.kernels import products
+from purefit.kernels import products, search
 from purefit.translation import (
     PRESETS,
     ModelConfig,
@@ -15,6 +18,7 @@ from purefit.translation import (
     transformer,
     translator,
 )
+from purefit.translation.threads import by_length
 from tests.helpers import assert_close
 
 SMALL = ModelConfig(vocabulary=30, width=16, heads=4, feed_forward=24, encoder_layers=2, decoder_layers=2)
@@ -29,6 +33,13 @@ def random_params(config, dtype):
     keys = iter(pf.random.split(pf.random.key(1), 99))
     params = transformer.init(pf.random.key(0), config)  # with noise, so that no bias is zero
     return pf.tree.cast(pf.tree.map(lambda x: x + pf.random.normal(next(keys), x.shape) / 10, params), dtype)
+
+
+def small_translator(dtype):
+    tokenizer = Tokenizer.train(["a dog"], 259)
+    model = dataclasses.replace(SMALL, vocabulary=len(tokenizer))
+    config = dataclasses.replace(PRESETS["multi30k-quick"], model=model)
+    return Translator(random_params(model, dtype), config, tokenizer)
 
 
 def assert_equal_to_full_passes(config, params, tolerance, device="cpu"):
@@ -68,17 +79,32 @@ def test_onednn_gives_the_same(activation, monkeypatch):
     assert_equal_to_full_passes(config, random_params(config, torch.float32), 1e-5)
 
 
+@pytest.mark.parametrize("native", [True, False])
+def test_a_large_job_gives_what_its_lines_give_alone_with_or_without_kernels(native, monkeypatch):
+    ours, lines = small_translator(torch.float32), ["a dog", "a", "dog a g", "gg o", "d"] * 3
+    with mock.patch.object(search, "takes", lambda *operands: False):
+        expected = [next(ours.stream([line], beam=3))[0] for line in lines[:5]] * 3
+    monkeypatch.setattr(translator, "_MANY_TOKENS", 0)
+    monkeypatch.setattr(products, "_LEAST_WORK", 0)
+    if not native:
+        monkeypatch.setattr(search, "takes", lambda *operands: False)
+    found = [best for [best] in ours.stream(lines, beam=3)]
+    assert found == [(text, pytest.approx(score, rel=1e-5)) for text, score in expected]
+
+
+@given(st.lists(st.integers(1, 60), max_size=200), st.integers(1, 2000), st.integers(1, 4))
+def test_batches_hold_each_sentence_once_and_keep_to_the_budget(lengths, budget, workers):
+    batches = list(by_length([[5] * length for length in lengths], budget, workers))
+    assert sorted(index for batch in batches for index in batch) == list(range(len(lengths)))
+    for batch in batches:
+        assert len(batch) == 1 or len(batch) * max(lengths[index] + 1 for index in batch) <= budget
+
+
 def test_sampling_keeps_to_one_library_at_any_batch_size(monkeypatch):
     monkeypatch.setattr(products, "_LEAST_WORK", 0)
     monkeypatch.setattr(products, "ONEDNN_IS_FASTER", True)
     monkeypatch.setattr("purefit._torch.onednn_linear", lambda: pytest.fail("it switched"))
-    tokenizer = Tokenizer.train(["a dog"], 259)
-    model = dataclasses.replace(SMALL, vocabulary=len(tokenizer))
-    config = dataclasses.replace(PRESETS["multi30k-quick"], model=model)
-    assert (
-        len(Translator(random_params(model, torch.float32), config, tokenizer).translate(["a"] * 9, seed=0))
-        == 9
-    )
+    assert len(small_translator(torch.float32).translate(["a"] * 9, seed=0)) == 9
 
 
 def test_the_cache_keeps_only_what_a_beam_can_see():
@@ -91,13 +117,7 @@ def test_the_cache_keeps_only_what_a_beam_can_see():
 
 
 def test_batches_side_by_side_give_the_same_and_leave_the_threads_as_they_were(monkeypatch):
-    tokenizer = Tokenizer.train(["a dog"], 259)
-    model = dataclasses.replace(SMALL, vocabulary=len(tokenizer))
-    config = dataclasses.replace(PRESETS["multi30k-quick"], model=model)
-    ours, lines = (
-        Translator(random_params(model, torch.float64), config, tokenizer),
-        ["a dog", "a", "", "dog a g"],
-    )
+    ours, lines = small_translator(torch.float64), ["a dog", "a", "", "dog a g"]
     together, threads = ours.translate(lines, beam=2), torch.get_num_threads()
     monkeypatch.setattr(translator, "_BATCH_TOKENS", 1)
     with monkeypatch.context() as patched:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from purefit import _torch, tree
-from purefit.jit import replay
+from purefit.jit import replay, tape
 from purefit.jit.compiler import Compiler
 from purefit.tree import Tree
 
@@ -64,7 +64,7 @@ class Folding:
         batch = [block.new_empty_strided(block.shape[1:], block.stride()[1:]) for block in blocks]
         feeds = [(_as_array(one), _as_array(block)) for one, block in zip(batch, blocks, strict=True)]
         assert self._replay is not None
-        steps, pick, rows = self._replay.iterate(leaves, batch), replay.picker(places), []
+        steps, pick, rows = tape.iterate(self._replay, leaves, batch), replay.picker(places), []
         with self._compiler.active():
             for index in range(len(blocks[0])):
                 for one, block in feeds:

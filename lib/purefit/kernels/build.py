@@ -15,7 +15,7 @@ from torch import Tensor
 from purefit import _torch, files
 from purefit.errors import EagerWarning
 
-_ELEMENTS = {torch.float32: "float", torch.bfloat16: "at::BFloat16"}
+ELEMENTS = {torch.float32: "float", torch.bfloat16: "at::BFloat16"}
 _BUILDING = threading.Lock()
 
 
@@ -23,7 +23,7 @@ _BUILDING = threading.Lock()
 def exists(name: str, dtype: torch.dtype) -> bool:
     """Whether `name`.cpp could be built with `dtype` for its `Element`."""
     with _BUILDING:
-        return dtype in _ELEMENTS and _library(name, dtype) is not None
+        return dtype in ELEMENTS and library(name, dtype) is not None
 
 
 def call(name: str, function: str, *arguments: Tensor | int | float | list[int]) -> None:
@@ -32,7 +32,7 @@ def call(name: str, function: str, *arguments: Tensor | int | float | list[int])
     Tensors and lists become pointers, and numbers `int64_t` or `float`. Nothing checks that they fit.
     """
     assert isinstance(arguments[0], Tensor)
-    getattr(_library(name, arguments[0].dtype), function)(*map(_as_c, arguments))
+    getattr(library(name, arguments[0].dtype), function)(*map(_as_c, arguments))
 
 
 def _as_c(value: Tensor | int | float | list[int]) -> object:
@@ -44,11 +44,11 @@ def _as_c(value: Tensor | int | float | list[int]) -> object:
 
 
 @functools.cache
-def _library(name: str, dtype: torch.dtype) -> ctypes.CDLL | None:
+def library(name: str, dtype: torch.dtype) -> ctypes.CDLL | None:
     header, body = (
         Path(__file__).with_name(file).read_text("utf-8") for file in ("vectors.h", f"{name}.cpp")
     )
-    source = f"{header}\nusing Element = {_ELEMENTS[dtype]};\n{body}"
+    source = f"{header}\nusing Element = {ELEMENTS[dtype]};\n{body}"
     machine = sorted(torch.cpu.get_capabilities().items()), torch.backends.cpu.get_cpu_capability()
     digest = hashlib.sha256(repr((source, machine, torch.__version__, sys.version)).encode()).hexdigest()
     # A copy of our own, since even to look into Inductor's cache takes seconds of imports.

@@ -21,7 +21,6 @@ from purefit.translation.tokenizer import Tokenizer, clean
 
 EXTRA_TOKENS = 50  # a translation is at most this much longer than its source, as in the paper
 _BATCH_TOKENS = 16_384  # source positions, times the beam
-_LEAST_COST = 16  # of a sentence, in positions: its translation takes room however short it is
 _MANY_TOKENS = 2048  # of sources, which repay a copy of the weights
 _BOUNDARIES = [re.compile(pattern) for pattern in (r"(?<=[.!?]) ", r"(?<=[,;:]) ", r" ", r"(?<=.)(?=.)")]
 _Find = Callable[[Params, list[Sentence], list[tuple[int, int]]], list[list[Hypothesis]]]
@@ -111,7 +110,7 @@ class Translator:
 
         found: dict[tuple[int, int], list[Translation]] = {}
         device = self.params["embedding"].device
-        batches = list(_by_length(sources, budget, threads.most_workers(device)))
+        batches = list(threads.by_length(sources, budget, threads.most_workers(device)))
         for batch, results in zip(batches, threads.each(search_batch, batches, device), strict=True):
             texts = iter(self.tokenizer.decode([one.tokens for result in results for one in result]))
             for index, result in zip(batch, results, strict=True):
@@ -175,18 +174,3 @@ def _joined(parts: Sequence[Translation]) -> Translation:
     if len(parts) == 1:
         return parts[0]
     return Translation(clean(" ".join(part.text for part in parts)), sum(part.score for part in parts))
-
-
-def _by_length(sources: Sequence[Sentence], budget: int, workers: int) -> Iterator[list[int]]:
-    """Indices of sentences of like length, in batches of at most `budget` positions or one sentence.
-
-    The longest come first, and the last batches shrink, so that the workers end together.
-    """
-    order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
-    costs = [max(len(sources[index]) + 1, _LEAST_COST) for index in order]
-    start, left = 0, sum(costs)
-    while start < len(order):
-        room = budget if workers == 1 else min(budget, max(left // workers, budget // 4))
-        end = start + max(1, room // costs[start])
-        yield order[start:end]
-        start, left = end, left - sum(costs[start:end])

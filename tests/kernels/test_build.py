@@ -1,0 +1,59 @@
+import functools
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import purefit as pf
+from purefit import _torch
+from purefit.kernels import build, search
+
+pytestmark = pytest.mark.inductor
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """A machine that has built nothing yet."""
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setattr(build, "library", functools.cache(build.library.__wrapped__))
+    return tmp_path
+
+
+def works():
+    return search.takes(torch.zeros(1)) and search.log_softmax_(torch.ones(1, 1)) == 0
+
+
+def test_a_second_process_neither_compiles_nor_imports_the_compiler(home):
+    assert works()
+    script = "import sys, torch; from purefit.kernels import search; assert search.takes(torch.zeros(1))"
+    subprocess.run(
+        [sys.executable, "-c", f"{script}; assert 'torch._inductor' not in sys.modules"], check=True
+    )
+
+
+def test_a_library_that_does_not_load_is_built_again(home, monkeypatch):
+    assert works()
+    [kept] = (home / "purefit").iterdir()
+    (other := home / "other" / "purefit").mkdir(parents=True)
+    (other / kept.name).write_bytes(b"")
+    monkeypatch.setenv("TORCH_HOME", str(other.parent))
+    build.library.cache_clear()
+    assert works() and (other / kept.name).read_bytes() == kept.read_bytes()
+
+
+def test_a_home_that_cannot_be_written_to_is_no_obstacle(home):
+    (home / "purefit").touch()
+    assert works()
+
+
+def test_without_a_compiler_plain_code_runs(home, monkeypatch):
+    monkeypatch.setattr(_torch, "has_cpp_compiler", lambda: False)
+    assert not search.takes(torch.zeros(1))
+
+
+def test_a_failed_build_says_why_once(home, monkeypatch):
+    monkeypatch.setitem(build.ELEMENTS, torch.float32, "no_such_type")
+    with pytest.warns(pf.EagerWarning, match="search.cpp does not compile.*no_such_type"):
+        assert not search.takes(torch.zeros(1))
+    assert not search.takes(torch.zeros(1))
