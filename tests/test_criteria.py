@@ -256,3 +256,10 @@ def test_a_step_is_one_graph(loss, batch):
 def test_a_mistake_is_named(loss, batch, message):
     with pytest.raises((ValueError, TypeError), match=message):
         losses(loss, [], [batch])
+
+
+def test_a_hook_on_the_loss_module_takes_effect():
+    criterion = nn.CrossEntropyLoss()
+    criterion.register_forward_hook(lambda module, inputs, value: value * 10)
+    found = pf.evaluate(nn.Identity(), criterion, (X, CLASSES), progress=False)["loss"]
+    assert found == pytest.approx(10 * float(functional.cross_entropy(X, CLASSES)))

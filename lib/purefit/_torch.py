@@ -250,10 +250,14 @@ def mark_any_length(vector: torch.Tensor) -> None:
     torch._dynamo.maybe_mark_dynamic(vector, 0)
 
 
-def cache_folder() -> str:
+def damaged_library(error: Exception) -> Path | None:
+    """The file in Inductor's cache that could not be loaded, if that is what `error` says."""
+    if (found := re.search(r"(/.+?\.so): (file too short|invalid ELF header)", str(error))) is None:
+        return None
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-    return cache_dir()
+    path = Path(found[1])
+    return path if path.is_file() and path.is_relative_to(cache_dir()) else None
 
 
 def has_cpp_compiler() -> bool:
@@ -270,7 +274,15 @@ def build_library(source: str) -> Path:
     """Compile C++ as Inductor compiles its own kernels, with their flags, headers and cache."""
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
-    entry = CppPythonBindingsCodeCache.load_pybinding([], source + '\nextern "C" void kernel() {}')
+    source += '\nextern "C" void kernel() {}'
+    try:
+        entry = CppPythonBindingsCodeCache.load_pybinding([], source)
+    except ImportError as error:
+        if (damaged := damaged_library(error)) is None:
+            raise
+        damaged.unlink()
+        CppPythonBindingsCodeCache.cache.clear()
+        entry = CppPythonBindingsCodeCache.load_pybinding([], source)
     return Path(entry.__self__.__file__)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from purefit import losses, nested, shapes
+from purefit import _torch, losses, nested, shapes
 from purefit.errors import ConfigError
 from purefit.losses import Loss
 
@@ -137,12 +137,14 @@ def _classification(criterion: nn.CrossEntropyLoss | nn.NLLLoss, scores: Tensor,
             raise ValueError("NLLLoss takes class labels; for probabilities, use 'cross_entropy' or 'kl_div'")
         return Loss.mean(criterion(scores, target), target.numel() // target.shape[1])
     target = losses.checked_labels(target, scores.shape[1], criterion.ignore_index)
-    options: dict[str, Any] = {"ignore_index": criterion.ignore_index, "reduction": "sum"}
-    if isinstance(criterion, nn.NLLLoss):
-        total = functional.nll_loss(scores, target, criterion.weight, **options)
-    else:
-        options["label_smoothing"] = criterion.label_smoothing
-        total = functional.cross_entropy(scores, target, criterion.weight, **options)
     counted = target != criterion.ignore_index
-    shares = counted if criterion.weight is None else criterion.weight[target * counted] * counted
-    return Loss(total, shares.sum())
+    if criterion.weight is not None:
+        return Loss.mean(criterion(scores, target), (criterion.weight[target * counted] * counted).sum())
+    if isinstance(criterion, nn.NLLLoss) or _torch.has_hooks(criterion) or scores.itemsize < 4:
+        return Loss.mean(criterion(scores, target), counted.sum())
+    # The usual case takes the sum at once, which saves a small eager step several operations each way.
+    options: dict[str, Any] = {
+        "ignore_index": criterion.ignore_index,
+        "label_smoothing": criterion.label_smoothing,
+    }
+    return Loss(functional.cross_entropy(scores, target, reduction="sum", **options), counted.sum())

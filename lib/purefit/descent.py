@@ -86,7 +86,8 @@ def _descend_by_leaf(
         held = [params, *(parts[place] for place in places)]
         rows = _rows(grads, held)
         if not (overwrite and all(leaf.is_contiguous() for row in rows for leaf in row)):
-            held = tree.map(lambda leaf: leaf.clone(memory_format=torch.contiguous_format), held)
+            dense = functools.partial(Tensor.clone, memory_format=torch.contiguous_format)
+            held = tree.map(Tensor.contiguous if overwrite else dense, held)
             rows, params = _rows(grads, held), held[0]
             for place, part in zip(places, held[1:], strict=True):
                 parts[place] = part

@@ -124,6 +124,14 @@ def test_a_gradient_through_it_is_refused():
         pf.jit(step, by_layer=True, backend="eager")(state, (x.requires_grad_(), y))
 
 
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_leaf_that_is_not_contiguous_is_updated_too(donate):
+    step, state = stack(2)
+    layer = state.params["layers"][0]
+    layer["weight"] = layer["weight"].T
+    assert_same_steps(pf.jit(step, donate, by_layer=True, backend="eager"), step, state, batches())
+
+
 def test_without_the_option_marked_layers_are_one_graph():
     step, state = stack(2)
     fold(pf.jit(step, backend=(graphs := Graphs())), state, batches())

@@ -1,4 +1,5 @@
 import functools
+import os
 import subprocess
 import sys
 
@@ -17,7 +18,7 @@ def home(tmp_path, monkeypatch):
     """A machine that has built nothing yet."""
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     monkeypatch.setattr(build, "library", functools.cache(build.library.__wrapped__))
-    return tmp_path
+    return tmp_path / "hub"
 
 
 def works():
@@ -35,15 +36,15 @@ def test_a_second_process_neither_compiles_nor_imports_the_compiler(home):
 def test_a_library_that_does_not_load_is_built_again(home, monkeypatch):
     assert works()
     [kept] = (home / "purefit").iterdir()
-    (other := home / "other" / "purefit").mkdir(parents=True)
+    (other := home / "other" / "hub" / "purefit").mkdir(parents=True)
     (other / kept.name).write_bytes(b"")
-    monkeypatch.setenv("TORCH_HOME", str(other.parent))
+    monkeypatch.setenv("TORCH_HOME", str(other.parents[1]))
     build.library.cache_clear()
     assert works() and (other / kept.name).read_bytes() == kept.read_bytes()
 
 
 def test_a_home_that_cannot_be_written_to_is_no_obstacle(home):
-    (home / "purefit").touch()
+    home.touch()
     assert works()
 
 
@@ -57,3 +58,16 @@ def test_a_failed_build_says_why_once(home, monkeypatch):
     with pytest.warns(pf.EagerWarning, match="search.cpp does not compile.*no_such_type"):
         assert not search.takes(torch.zeros(1))
     assert not search.takes(torch.zeros(1))
+
+
+def test_a_file_that_a_kill_cut_short_in_inductors_cache_is_built_again(tmp_path):
+    source = f"// {tmp_path} {os.getpid()}"
+    damage = f"_torch.build_library({source!r}).write_bytes(b'')"
+    script = f"import os; from purefit import _torch; {damage}; os._exit(0)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert _torch.build_library(source).stat().st_size > 0
+
+
+def test_traced_tensors_get_plain_code():
+    assert torch.compile(lambda x: x + search.takes(x), backend="eager", fullgraph=True)(torch.zeros(1)) == 0
+    assert torch.func.vmap(lambda x: x + search.takes(x))(torch.zeros(1)) == 0

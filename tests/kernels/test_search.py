@@ -44,3 +44,9 @@ def test_the_likeliest_are_those_of_top_k(size, beams, count):
     real = sums.isfinite()
     assert sums.equal(expected.values) and (parents * size + tokens)[real].equal(expected.indices[real])
     assert 0 <= parents.min() <= parents.max() < beams and 0 <= tokens.min() <= tokens.max() < size
+
+
+def test_a_nan_hides_no_other_token():
+    log_probs = torch.full((1, 1, 256), -9.0)
+    log_probs[0, 0, [0, 1, 64, 80, 88]] = torch.tensor([-5, -5, -1, torch.nan, torch.nan])
+    assert search.likeliest(log_probs, torch.zeros(1, 1), 2)[0].tolist() == [[-1, -5]]

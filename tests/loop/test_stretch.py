@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import rnn
 
 import purefit as pf
 from purefit.errors import DivergedError
@@ -138,3 +139,24 @@ def test_a_fold_of_products_gives_the_bits_of_calls_with_or_without_a_tape(taped
         logs.append(last)
     assert_identical(folded, (state, pf.tree.map(lambda *column: torch.stack(column), *logs)))
     assert bool(recorded) == taped
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.GRU(2, 3)
+
+    def forward(self, sequences):
+        return self.layer(sequences)[1][0]
+
+
+@pytest.mark.parametrize("kind", ["packed", "sparse"])
+def test_batches_that_cannot_be_stacked_go_one_by_one(folded, kind):
+    if kind == "packed":
+        net, x = Recurrent(), rnn.pack_sequence([torch.ones(1 + n % 3, 2) for n in range(60)], False)
+    else:
+        net, x = torch.nn.Linear(60, 3), torch.eye(60).to_sparse()
+    trained = pf.fit(
+        net, "sgd", "cross_entropy", (x, torch.arange(60) % 3), epochs=1, batch_size=3, progress=False
+    )
+    assert trained.state.step == 20 and not folded

@@ -111,3 +111,9 @@ def test_the_first_loss_is_near_ln_vocabulary(config):
     loss = transformer.make_loss(config)(params, {}, packing.make_batch([[pair] for pair in tokens]), KEY)
     assert loss.value.item() == pytest.approx(math.log(config.vocabulary), abs=0.4)
     assert config != ModelConfig() or pf.tree.count(params) == 63_082_496
+
+
+def test_one_source_row_serves_several_targets():
+    params, batch = transformer.init(KEY, SMALL), packing.make_batch([[([5, 6], [7, 8])], [([5, 6], [9])]])
+    shared = transformer.apply(params, SMALL, pf.tree.map(lambda x: x[:1], batch.source), batch.target)
+    assert_close(shared, transformer.apply(params, SMALL, batch.source, batch.target), 1e-5)

@@ -1,11 +1,9 @@
 """Running a function as one compiled graph or, where it cannot be one, as Python around compiled stages."""
 
 import functools
-import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -39,9 +37,9 @@ class Compiler:
             with deterministic_kernels() if self._deterministic else nullcontext():
                 yield
         except Exception as error:
-            if (damaged := _damaged_library(error)) is None:
+            if (damaged := _torch.damaged_library(error)) is None:
                 raise
-            damaged.unlink()
+            damaged.unlink()  # to go on eagerly would change a run's bits
             raise PurefitError(
                 f"{damaged} was damaged, as a kill during compiling can leave it. It is removed: start again"
             ) from None
@@ -66,7 +64,7 @@ class Compiler:
                     "few fixed shapes, and pass numbers that change as tensors. TORCH_LOGS=recompiles shows "
                     "what changed"
                 ) from error
-            if not _torch.is_compile_failure(error) or _damaged_library(error):
+            if not _torch.is_compile_failure(error) or _torch.damaged_library(error):
                 raise
             _torch.enable_saved_tensor_hooks()
             obstacle = None if self.met_loop else _describe(error)
@@ -143,13 +141,6 @@ def _with_own_outputs(compiled: Callable[..., Any]) -> Callable[..., Any]:
         return tree.map(lambda x: x.clone() if isinstance(x, Tensor) else x, compiled(*args, **kwargs))
 
     return copied
-
-
-def _damaged_library(error: Exception) -> Path | None:
-    """The file in Inductor's cache that could not be loaded. To go on eagerly would change a run's bits."""
-    found = re.search(r"(/.+?\.so): (file too short|invalid ELF header)", str(error))
-    path = Path(found[1]) if found else None
-    return path if path and path.is_file() and path.is_relative_to(_torch.cache_folder()) else None
 
 
 def _describe(error: Exception) -> str:

@@ -58,8 +58,8 @@ def record(step: Replay, buffers: list[Tensor], inputs: Leaves) -> Tape:
     kernels: list[Callable[[], Any]] = []
     unused = iter(buffers)
 
-    def launch(*call: Any, **options: Any) -> None:
-        kernels.append(functools.partial(*call, **options))
+    def launch(kernel: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        kernels.append(functools.partial(kernel, *arguments, **options))
         kernels[-1]()
 
     return Tape(kernels, _redirected(step, lambda *form: next(unused), launch)(inputs))

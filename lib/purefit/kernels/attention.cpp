@@ -1,4 +1,4 @@
-// Masked attention and its gradient, with no scores in memory.
+// Masked attention and its gradient, with the scores of only a few queries in memory at a time.
 //
 // A block of LANES queries lies across a vector, so a softmax over keys never sums across lanes. A block
 // reads only the keys from the first to the last that it may see, which skips most of a packed row.
@@ -6,7 +6,9 @@
 
 struct Strides {
   int64_t batch, head, row;
-  int64_t start(int64_t batch_index, int64_t head_index) const { return batch_index * batch + head_index * head; }
+  int64_t start(int64_t batch_index, int64_t head_index) const {
+    return batch_index * batch + head_index * head;
+  }
 };
 
 struct Layout {
@@ -27,7 +29,8 @@ struct Strided {
 
 // out [rows, columns] = left [rows, depth] x right [depth, columns], in whole tiles and vectors.
 template <bool Adds>
-C10_NOINLINE void multiply(float* out, Strided left, const float* right, int64_t rows, int64_t depth, int64_t columns) {
+C10_NOINLINE void multiply(float* out, Strided left, const float* right, int64_t rows, int64_t depth,
+                           int64_t columns) {
   for (int64_t row = 0; row < rows; row += TILE) {
     for (int64_t column = 0; column < columns; column += LANES) {
       float* corner = out + row * columns + column;
@@ -47,7 +50,8 @@ C10_NOINLINE void multiply(float* out, Strided left, const float* right, int64_t
 }
 
 template <typename To, typename From>
-C10_NOINLINE void copy_rows(To* to, int64_t to_row, const From* from, int64_t from_row, int64_t rows, int64_t depth) {
+C10_NOINLINE void copy_rows(To* to, int64_t to_row, const From* from, int64_t from_row, int64_t rows,
+                            int64_t depth) {
   for (int64_t row = 0; row < rows; row++)
     each_vector(depth, [&](int64_t at, int64_t count) {
       store(to + row * to_row + at, load(from + row * from_row + at, count), count);
@@ -64,7 +68,8 @@ struct Sight {
   int64_t batch = -1;
 
   explicit Sight(const Layout& layout)
-      : visible(round_up(layout.queries, LANES) * layout.keys + LANES * LANES), spans(round_up(layout.queries, LANES) / LANES) {}
+      : visible(round_up(layout.queries, LANES) * layout.keys + LANES * LANES),
+        spans(round_up(layout.queries, LANES) / LANES) {}
 
   void read(const Layout& layout, const uint8_t* mask, int64_t batch_index) {
     if (std::exchange(batch, batch_index) == batch_index) return;
@@ -112,9 +117,11 @@ inline void softmax(float* scores, const float* visible, int64_t count, Vector s
 }
 
 // The gradient of the weights becomes that of the unscaled scores.
-inline void softmax_backward(float* grads, const float* weights, const float* visible, int64_t count, Vector scale) {
+inline void softmax_backward(float* grads, const float* weights, const float* visible, int64_t count,
+                             Vector scale) {
   Vector mean(0.f);
-  for (int64_t at = 0; at < count * LANES; at += LANES) mean = at::vec::fmadd(load(grads + at), load(weights + at), mean);
+  for (int64_t at = 0; at < count * LANES; at += LANES)
+    mean = at::vec::fmadd(load(grads + at), load(weights + at), mean);
   for (int64_t at = 0; at < count * LANES; at += LANES)
     store(grads + at, (load(grads + at) - mean) * load(weights + at) * load(visible + at) * scale);
 }
@@ -151,15 +158,18 @@ void run(const Layout& layout, Inputs inputs, Element* out, const Element* upstr
   {
     Sight sight(layout);
     Block asked(width), given(width);
-    Scratch head_keys(room * width), head_values(room * width), key_sums(room * width), value_sums(room * width);
+    Scratch head_keys(room * width), head_values(room * width), key_sums(room * width),
+        value_sums(room * width);
     Scratch weights(room * LANES), score_grads(room * LANES), result(LANES * width);
     head_keys.clear(), head_values.clear();  // for what lies past the last key and the depth
 #pragma omp for schedule(static)
     for (int64_t job = 0; job < layout.batches * layout.heads; job++) {
       const int64_t batch = job / layout.heads, head = job % layout.heads;
       sight.read(layout, inputs.mask, batch);
-      copy_rows<float>(head_keys, width, keys + layout.of_keys.start(batch, head), layout.of_keys.row, layout.keys, depth);
-      copy_rows<float>(head_values, width, values + layout.of_values.start(batch, head), layout.of_values.row, layout.keys, depth);
+      copy_rows<float>(head_keys, width, keys + layout.of_keys.start(batch, head), layout.of_keys.row,
+                       layout.keys, depth);
+      copy_rows<float>(head_values, width, values + layout.of_values.start(batch, head), layout.of_values.row,
+                       layout.keys, depth);
       if (backward) key_sums.clear(), value_sums.clear();
 
       for (int64_t query = 0; query < layout.queries; query += LANES) {
@@ -198,13 +208,13 @@ void run(const Layout& layout, Inputs inputs, Element* out, const Element* upstr
   }
 }
 
-extern "C" void forward(const Element* queries, const Element* keys, const Element* values, const uint8_t* mask,
-                        const Layout* layout, Element* out) {
+extern "C" void forward(const Element* queries, const Element* keys, const Element* values,
+                        const uint8_t* mask, const Layout* layout, Element* out) {
   run(*layout, {queries, keys, values, mask}, out, nullptr, nullptr, nullptr);
 }
 
-extern "C" void backward(const Element* queries, const Element* keys, const Element* values, const uint8_t* mask,
-                         const Layout* layout, const Element* upstream, Element* query_grads, Element* key_grads,
-                         Element* value_grads) {
+extern "C" void backward(const Element* queries, const Element* keys, const Element* values,
+                         const uint8_t* mask, const Layout* layout, const Element* upstream,
+                         Element* query_grads, Element* key_grads, Element* value_grads) {
   run(*layout, {queries, keys, values, mask}, query_grads, upstream, key_grads, value_grads);
 }

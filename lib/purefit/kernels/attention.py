@@ -7,6 +7,10 @@ from torch import Tensor
 
 from purefit.kernels import build, operators
 
+_MOST_SCORES = (
+    2**24
+)  # of a head; each thread holds a mask of that size, and could not report a lack of memory
+
 
 def takes(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> bool:
     """The kernel broadcasts only the mask."""
@@ -18,6 +22,8 @@ def takes(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) ->
         return False
     batch, heads, length, depth = queries.shape
     if keys.ndim != 4 or keys.shape != (batch, heads, keys.shape[2], depth):
+        return False
+    if length * keys.shape[2] > _MOST_SCORES:
         return False
     if mask is None:
         return True

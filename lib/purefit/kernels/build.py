@@ -52,7 +52,7 @@ def library(name: str, dtype: torch.dtype) -> ctypes.CDLL | None:
     machine = sorted(torch.cpu.get_capabilities().items()), torch.backends.cpu.get_cpu_capability()
     digest = hashlib.sha256(repr((source, machine, torch.__version__, sys.version)).encode()).hexdigest()
     # A copy of our own, since even to look into Inductor's cache takes seconds of imports.
-    kept = Path(torch.hub.get_dir()).with_name("purefit") / f"{name}-{digest[:24]}.so"
+    kept = Path(torch.hub.get_dir()).absolute() / "purefit" / f"{name}-{digest[:24]}.so"
     with contextlib.suppress(OSError):
         return ctypes.CDLL(str(kept))
     if not _torch.has_cpp_compiler():

@@ -3,7 +3,8 @@
 
 extern "C" void cross_entropy(Element* logits, const int64_t* labels, float* losses, int64_t rows,
                               int64_t classes, float smoothing) {
-  const float floor = smoothing / classes, peak = 1 - smoothing;  // the target is `floor` everywhere, plus `peak`
+  const float floor = smoothing / classes,
+              peak = 1 - smoothing;  // the target is `floor` everywhere, plus `peak`
 #pragma omp parallel if (rows >= LEAST_SHARED_ROWS)
   {
     Scratch weights(classes);

@@ -18,8 +18,9 @@ def serves_layer(name: str, *operands: Tensor) -> bool:
     if not torch.compiler.is_dynamo_compiling() or _torch.inside_transform():
         return False
     dtype = product_dtype(operands[0])
+    plain = all(type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided for x in operands)
     alike = all(x.is_cpu and x.numel() > 0 and product_dtype(x) == dtype for x in operands)
-    return alike and stages.generates_layers() and build.exists(name, dtype)
+    return plain and alike and stages.generates_layers() and build.exists(name, dtype)
 
 
 def product_dtype(x: Tensor) -> torch.dtype:

@@ -20,7 +20,8 @@ extern "C" void attend(const float* queries, int64_t query_row, const float* mem
       // A batch's memory is larger than the cache. Each beam fetches its share of the next sentence's.
       for (int64_t slot = row % beams; slot < slots && next < sentences; slot += beams) {
         bool needed = false;
-        for (int64_t beam = 0; beam < mask_beams; beam++) needed |= mask[(next * mask_beams + beam) * slots + slot] == 0;
+        for (int64_t beam = 0; beam < mask_beams; beam++)
+          needed |= mask[(next * mask_beams + beam) * slots + slot] == 0;
         for (int64_t at = 0; needed && at < per_slot; at += CACHE_LINE)
           __builtin_prefetch(memory + (next * slots + slot) * per_slot + at, 0, 2);
       }
@@ -37,7 +38,8 @@ extern "C" void attend(const float* queries, int64_t query_row, const float* mem
         for (int64_t i = 0; i < visible; i++) {
           Vector products(0.f);
           each_vector(depth, [&](int64_t at, int64_t count) {
-            products = at::vec::fmadd(load(query + at, count), load(seen[i] + head * depth + at, count), products);
+            products =
+                at::vec::fmadd(load(query + at, count), load(seen[i] + head * depth + at, count), products);
           });
           weights[i] = sum_of(products) * scale;
         }
@@ -48,7 +50,8 @@ extern "C" void attend(const float* queries, int64_t query_row, const float* mem
         each_vector(depth, [&](int64_t at, int64_t count) {
           Vector mixed(0.f);
           for (int64_t i = 0; i < visible; i++)
-            mixed = at::vec::fmadd(Vector(weights[i]), load(seen[i] + width + head * depth + at, count), mixed);
+            mixed =
+                at::vec::fmadd(Vector(weights[i]), load(seen[i] + width + head * depth + at, count), mixed);
           store(out + row * width + head * depth + at, mixed * share, count);
         });
       }
@@ -65,7 +68,9 @@ extern "C" void log_softmax(float* logits, int64_t rows, int64_t classes) {
       float* line = logits + row * classes;
       const Exponentials found = exponentiate<float>(unused, line, classes);
       const Vector top(found.top), rest(std::log(found.total));
-      each_vector(classes, [&](int64_t at, int64_t count) { store(line + at, load(line + at, count) - top - rest, count); });
+      each_vector(classes, [&](int64_t at, int64_t count) {
+        store(line + at, load(line + at, count) - top - rest, count);
+      });
     }
   }
 }
@@ -78,14 +83,16 @@ extern "C" void likeliest(const float* log_probs, const float* scores, float* su
 #pragma omp parallel for schedule(static) if (sentences * beams >= LEAST_SHARED_ROWS)
   for (int64_t sentence = 0; sentence < sentences; sentence++) {
     const int64_t first = sentence * count, last = first + count - 1;
-    for (int64_t place = first; place <= last; place++) sums[place] = -INFINITY, parents[place] = tokens[place] = 0;
+    for (int64_t place = first; place <= last; place++)
+      sums[place] = -INFINITY, parents[place] = tokens[place] = 0;
     for (int64_t beam = 0; beam < beams; beam++) {
       const float* line = log_probs + (sentence * beams + beam) * classes;
       const float score = scores[sentence * beams + beam];
       for (int64_t start = 0; start < classes; start += BLOCK) {
         if (start + BLOCK <= classes) {  // nearly all blocks hold nothing that could enter
           Vector tops(-INFINITY);
-          for (int64_t at = start; at < start + BLOCK; at += LANES) tops = at::vec::clamp_min(load(line + at), tops);
+          for (int64_t at = start; at < start + BLOCK; at += LANES)
+            tops = Vector::blendv(tops, load(line + at), load(line + at) > tops);  // NaN is never greater
           if (max_of(tops) + score <= sums[last]) continue;
         }
         for (int64_t token = start; token < std::min(start + BLOCK, classes); token++) {
@@ -93,7 +100,8 @@ extern "C" void likeliest(const float* log_probs, const float* scores, float* su
           if (!(sum > sums[last])) continue;
           int64_t place = last;
           for (; place > first && sums[place - 1] < sum; place--)
-            sums[place] = sums[place - 1], parents[place] = parents[place - 1], tokens[place] = tokens[place - 1];
+            sums[place] = sums[place - 1], parents[place] = parents[place - 1],
+            tokens[place] = tokens[place - 1];
           sums[place] = sum, parents[place] = beam, tokens[place] = token;
         }
       }

@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
+from purefit import _torch
 from purefit.kernels import build
 
 
 def takes(*operands: Tensor) -> bool:
-    plain = all(x.is_cpu and x.dtype == torch.float32 and not x.requires_grad for x in operands)
+    plain = all(
+        _torch.is_free_to_read(x) and x.dtype == torch.float32 and not x.requires_grad for x in operands
+    )
     return plain and build.exists("search", torch.float32)
 
 

@@ -23,7 +23,8 @@ C10_ALWAYS_INLINE void store(Stored* to, Vector values, int64_t count = LANES) {
 }
 
 #if defined(CPU_CAPABILITY_AVX512) && defined(__AVX512BF16__)
-C10_ALWAYS_INLINE void store(at::BFloat16* to, Vector values, int64_t count = LANES) {  // ATen rounds in software
+C10_ALWAYS_INLINE void store(at::BFloat16* to, Vector values,
+                             int64_t count = LANES) {  // ATen rounds in software
   _mm256_mask_storeu_epi16(to, (1u << count) - 1, __m256i(_mm512_cvtneps_pbh(values)));
 }
 #endif
@@ -35,7 +36,8 @@ C10_ALWAYS_INLINE Vector fast_exp(Vector x) {
   Vector series(1.f / 720);
   for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f})
     series = at::vec::fmadd(series, rest, Vector(term));
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n, Vector(-126.f), _CMP_GT_OQ), series, n);  // no subnormals
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n, Vector(-126.f), _CMP_GT_OQ), series,
+                                n);  // no subnormals
 #else
   return x.exp_u20();
 #endif
@@ -60,7 +62,8 @@ class Scratch {
 
  public:
   explicit Scratch(int64_t size)
-      : size_(round_up(size + 1, 16)), data_(static_cast<float*>(std::aligned_alloc(64, size_ * sizeof(float))), std::free) {}
+      : size_(round_up(size + 1, 16)),
+        data_(static_cast<float*>(std::aligned_alloc(64, size_ * sizeof(float))), std::free) {}
   operator float*() { return data_.get(); }
   void clear() { std::fill_n(data_.get(), size_, 0.f); }
 };

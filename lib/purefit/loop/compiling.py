@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -52,24 +52,12 @@ class AdaptiveStep:
             if not distributed.maximum(not all(map(self._is_compiled_for, parts))):
                 return self.compiled(state, batch, learn=self.wants_to_fold)
         self.compiled.can_fold = False
-        with self._kernels():
+        with deterministic_kernels() if self._deterministic else nullcontext():
             return self._eager(state, batch)
 
     @property
     def stays_eager(self) -> bool:
         return self.plan["decided"] and self.plan["form"] is None
-
-    def fold_eagerly(self, state: TrainState, batches: list[Any]) -> tuple[TrainState, list[Any]]:
-        """Step on each batch. Gives the state, and each step's logs."""
-        logs = []
-        with self._kernels():
-            for batch in batches:
-                state, last = self._eager(state, batch)
-                logs.append(last)
-        return state, logs
-
-    def _kernels(self) -> AbstractContextManager[None]:
-        return deterministic_kernels() if self._deterministic else nullcontext()
 
     def _is_compiled_for(self, batch: Any) -> bool:
         if self.plan["form"] is None:

@@ -37,12 +37,9 @@ class Stretch:
         began = time.perf_counter()
         state, logs = self._adaptive(state, batch)
         if self._adaptive.plan["decided"]:
-            seconds, parts = max(min(time.perf_counter() - began, self._pace), 1e-6), tree.leaves(batch)
+            seconds = max(min(time.perf_counter() - began, self._pace), 1e-6)
             keeps = any(isinstance(sums, Kept) for sums in logs["sums"].metrics.values())
-            plain = not keeps and all(isinstance(part, Tensor) and part.is_cpu for part in parts)
-            self._steps = plain and int(
-                min(_SECONDS / seconds, _BYTES / max(1, sum(x.nbytes for x in parts)))
-            )
+            self._steps = 0 if keeps else int(min(_SECONDS / seconds, _most_stacked(batch)))
             self._adaptive.wants_to_fold = self._steps >= _LEAST_STEPS
         return state, logs
 
@@ -57,6 +54,7 @@ class Stretch:
         if not ready or count < _LEAST_STEPS or start.epoch == self._refused_epoch:
             return None
         began, fold = time.perf_counter(), self._eagerly if adaptive.stays_eager else self._compiled
+        # The data may lie on another device than the model.
         batches = nested.to_device(source.stacked(start.epoch, start.done, count), torch.device("cpu"))
         if (folded := fold(state, batches, tally)) is None:
             self._refused_epoch = start.epoch
@@ -77,12 +75,22 @@ class Stretch:
         return state, sums.total, sums.weight, nonfinite
 
     def _eagerly(self, state: TrainState, batches: Any, tally: Tally) -> _Folded:
-        """Loading, stepping and adding up each run faster for all batches in a row than in turns."""
         blocks, structure = optree.tree_flatten(batches)
         singles = [structure.unflatten(map(Tensor.clone, rows)) for rows in zip(*blocks, strict=True)]
-        state, logs = self._adaptive.fold_eagerly(state, singles)
-        for one in logs:
-            tally.add(one["sums"], one["nonfinite"])
-        rows = [(one["sums"].total, one["sums"].weight, one["nonfinite"]) for one in logs]
+        rows = []
+        for batch in singles:
+            state, logs = self._adaptive(state, batch)
+            tally.add(logs["sums"], logs["nonfinite"])
+            rows.append((logs["sums"].total, logs["sums"].weight, logs["nonfinite"]))
         totals, weights, nonfinite = map(torch.stack, zip(*rows, strict=True))
         return state, totals, weights, nonfinite
+
+
+def _most_stacked(batch: Any) -> float:
+    """How many such batches may be loaded at once: none, unless it is a tree of dense CPU tensors."""
+    parts = [*tree.leaves(batch), *nested.parts(batch)]  # a packed sequence is a tree too, but one part
+    if not all(
+        x is None or (isinstance(x, Tensor) and x.is_cpu and x.layout is torch.strided) for x in parts
+    ):
+        return 0
+    return _BYTES / max(1, sum(x.nbytes for x in tree.leaves(batch)))

@@ -63,7 +63,8 @@ class _Residual(NamedTuple):
 def _placed(vectors: Tensor, rows: Rows, residual: _Residual) -> Tensor:
     """The first layer's input, from the tokens' rows of the embedding."""
     width = vectors.shape[-1]
-    return residual.drop(vectors * width**0.5 + nn.sinusoidal_positions(rows.positions, width, vectors.dtype))
+    x = vectors.view(*rows.tokens.shape, width) * width**0.5
+    return residual.drop(x + nn.sinusoidal_positions(rows.positions, width, x.dtype))
 
 
 def _same_sentence(queries: Rows, keys: Rows) -> Tensor:
@@ -80,8 +81,9 @@ def _embed_both(
 ) -> tuple[Tensor, Tensor]:
     residual = _residual(config, keys)
     # One look-up, since the gradient of each is as large as the table.
-    vectors = functional.embedding(torch.cat([source.tokens, target.tokens], 1), table)
-    x, y = vectors.split([source.tokens.shape[1], target.tokens.shape[1]], 1)
+    sides = source.tokens, target.tokens
+    vectors = functional.embedding(torch.cat([side.flatten() for side in sides]), table)
+    x, y = vectors.split([side.numel() for side in sides])
     return _placed(x, source, residual), _placed(y, target, residual)
 
 
