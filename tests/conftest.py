@@ -16,6 +16,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def _same_threads():
+    """CTranslate2 sets the process's OpenMP threads, and later tests compare bits with new processes."""
+    before = torch.get_num_threads()
+    yield
+    if torch.get_num_threads() != before:
+        torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def corpora():
     if not os.environ.get("PUREFIT_DATA"):

@@ -7,27 +7,20 @@ from torch import Tensor
 
 from purefit.kernels import build, operators
 
-_MOST_SCORES = (
-    2**24
-)  # of a head; each thread holds a mask of that size, and could not report a lack of memory
+# Of a head. Each thread holds a mask of that size, and could not report a lack of memory.
+_MOST_SCORES = 2**24
 
 
 def takes(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> bool:
     """The kernel broadcasts only the mask."""
-    if (
-        not operators.serves_layer("attention", queries, keys, values)
-        or queries.ndim != 4
-        or keys.shape != values.shape
-    ):
+    if not (operators.serves_layer("attention", queries, keys, values) and queries.ndim == keys.ndim == 4):
         return False
-    batch, heads, length, depth = queries.shape
-    if keys.ndim != 4 or keys.shape != (batch, heads, keys.shape[2], depth):
-        return False
-    if length * keys.shape[2] > _MOST_SCORES:
+    (batch, heads, length, depth), slots = queries.shape, keys.shape[2]
+    if not keys.shape == values.shape == (batch, heads, slots, depth) or length * slots > _MOST_SCORES:
         return False
     if mask is None:
         return True
-    sizes = zip(mask.shape[::-1], (keys.shape[2], length, batch), strict=False)
+    sizes = zip(mask.shape[::-1], (slots, length, batch), strict=False)
     plain = mask.is_cpu and mask.dtype == torch.bool and mask.ndim in (2, 3)
     return plain and all(own in (1, full) for own, full in sizes)
 
