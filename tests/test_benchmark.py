@@ -277,7 +277,7 @@ def test_results_are_plain_and_print_as_tables():
     ],
 )
 def test_bad_input_is_named(fn, options, message):
-    with pytest.raises((TypeError, ValueError, IsADirectoryError), match=message):
+    with pytest.raises((pf.WrongTypeError, pf.ConfigError), match=message):
         pf.benchmark(fn, **options)
 
 

@@ -18,7 +18,23 @@ from purefit.benchmarking import benchmark
 from purefit.checking import check
 from purefit.checkpoint.weights import load_state_dict, load_weights, save_weights, state_dict
 from purefit.distributed import all_reduce
-from purefit.errors import EagerWarning, PurefitError
+from purefit.errors import (
+    CheckpointError,
+    ConfigError,
+    DamagedCheckpointError,
+    DataError,
+    DivergedError,
+    DonatedError,
+    EagerWarning,
+    MissingExtraError,
+    OutOfRangeError,
+    PurefitError,
+    RecompileError,
+    RunFolderError,
+    TransformError,
+    UnknownNameError,
+    WrongTypeError,
+)
 from purefit.gradients import accumulate, gradient
 from purefit.jit import jit
 from purefit.loop import Progress, Run, evaluate, fit, predict, predictions, read_history, train
@@ -29,13 +45,26 @@ from purefit.step import TrainState, init_state, make_train_step
 from purefit.supervised import supervised
 
 __all__ = [
+    "CheckpointError",
+    "ConfigError",
+    "DamagedCheckpointError",
+    "DataError",
+    "DivergedError",
+    "DonatedError",
     "EagerWarning",
     "Loss",
+    "MissingExtraError",
     "Model",
+    "OutOfRangeError",
     "Progress",
     "PurefitError",
+    "RecompileError",
     "Run",
+    "RunFolderError",
     "TrainState",
+    "TransformError",
+    "UnknownNameError",
+    "WrongTypeError",
     "accumulate",
     "all_reduce",
     "benchmark",

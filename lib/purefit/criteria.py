@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from purefit import _torch, losses, nested, shapes
-from purefit.errors import ConfigError
+from purefit.errors import ConfigError, WrongTypeError
 from purefit.losses import Loss
 
 CriterionSpec: TypeAlias = str | Callable[..., Any]
@@ -48,7 +48,7 @@ def resolve(spec: CriterionSpec, device: torch.device, dtype: torch.dtype) -> Ca
     """The module or function that `spec` stands for. A module is a copy, on `device` and in `dtype`."""
     spec = _named(spec) if isinstance(spec, str) else _as_module(spec)
     if isinstance(spec, type) or not callable(spec):
-        raise TypeError(f"a loss must be a name, a function or an instance of a module, not {spec!r}")
+        raise WrongTypeError(f"a loss must be a name, a function or an instance of a module, not {spec!r}")
     if not isinstance(spec, nn.Module):
         return spec
     if (reduction := getattr(spec, "reduction", "mean")) in ("sum", "none"):
@@ -91,7 +91,7 @@ def _is(criterion: Any, *kinds: type[nn.Module]) -> bool:
 
 def _several(criterion: Any, role: str, given: Any, *names: str) -> Any:
     if not isinstance(given, (tuple, list)) or len(given) != len(names):
-        raise TypeError(f"{type(criterion).__name__} needs {role} to be a tuple ({', '.join(names)})")
+        raise WrongTypeError(f"{type(criterion).__name__} needs {role} to be a tuple ({', '.join(names)})")
     return given
 
 
@@ -126,7 +126,7 @@ def measure(criterion: Any, prediction: Any, target: Any, examples: Callable[[],
         return value
     if not isinstance(value, Tensor) or value.numel() != 1:
         found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise ValueError(f"a loss must return its mean as a tensor of one number, or a pf.Loss, not {found}")
+        raise ConfigError(f"a loss must return its mean as a tensor of one number, or a pf.Loss, not {found}")
     return Loss.mean(value.reshape(()), examples())
 
 
@@ -134,7 +134,9 @@ def _classification(criterion: nn.CrossEntropyLoss | nn.NLLLoss, scores: Tensor,
     target = shapes.class_targets(scores, target, type(criterion).__name__)
     if target.is_floating_point():
         if isinstance(criterion, nn.NLLLoss):
-            raise ValueError("NLLLoss takes class labels; for probabilities, use 'cross_entropy' or 'kl_div'")
+            raise ConfigError(
+                "NLLLoss takes class labels; for probabilities, use 'cross_entropy' or 'kl_div'"
+            )
         return Loss.mean(criterion(scores, target), target.numel() // target.shape[1])
     target = losses.checked_labels(target, scores.shape[1], criterion.ignore_index)
     counted = target != criterion.ignore_index

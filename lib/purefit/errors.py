@@ -28,6 +28,22 @@ class DataError(PurefitError, ValueError):
     """Data cannot be read or cannot be trained on."""
 
 
+class WrongTypeError(PurefitError, TypeError):
+    """An argument, or what a function of the user's returned, is of the wrong kind."""
+
+
+class OutOfRangeError(PurefitError, IndexError):
+    """There is no batch or member with that number."""
+
+
+class UnknownNameError(PurefitError, KeyError):
+    """There is no result with that name."""
+
+
+class TransformError(PurefitError, RuntimeError):
+    """Code does something that cannot be vmapped, differentiated or repeated to the bit."""
+
+
 class DivergedError(PurefitError):
     """Gradients were not finite for many steps in a row."""
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from purefit import _torch, autograd, random, stages, tree
-from purefit.errors import ConfigError, PurefitError
+from purefit.errors import ConfigError, PurefitError, WrongTypeError
 from purefit.losses import Kept, Loss, LossFn
 from purefit.random import Key
 from purefit.tree import Tree
@@ -96,7 +96,7 @@ def _is_followed(leaf: Tensor) -> bool:
 
 def _place(tensors: list[Tensor], leaf: Any) -> int:
     if not isinstance(leaf, Tensor):
-        raise TypeError(f"parameters and returned buffers must be tensors, not {type(leaf).__name__}")
+        raise WrongTypeError(f"parameters and returned buffers must be tensors, not {type(leaf).__name__}")
     tensors.append(leaf)
     return len(tensors) - 1
 
@@ -104,13 +104,13 @@ def _place(tensors: list[Tensor], leaf: Any) -> int:
 def checked(loss: Any) -> Loss:
     """What a loss function returned, as tensors, if it keeps to the protocol."""
     if not isinstance(loss, Loss):
-        raise TypeError(
+        raise WrongTypeError(
             f"a loss function must return pf.Loss, not {type(loss).__name__}: "
             "pf.Loss(total, weight) for a sum, or pf.Loss.mean(value, weight) for a mean"
         )
     for name, value in (("total", loss.total), ("weight", loss.weight)):
         if isinstance(value, Tensor) and value.ndim != 0:
-            raise ValueError(f"Loss.{name} must be one number, but has shape {list(value.shape)}; sum it")
+            raise ConfigError(f"Loss.{name} must be one number, but has shape {list(value.shape)}; sum it")
     return loss.as_tensors()
 
 
@@ -127,9 +127,11 @@ def accumulate(grad_fn: GradFn) -> GradFn:
     def accumulated(params: Tree, buffers: Tree, batch: _MicroBatches, key: Key) -> _Result:
         stages.keep_loop_on_host()
         if not isinstance(batch, list):  # a tuple is far more likely to be one batch's (x, y)
-            raise TypeError(f"an accumulating step takes a list of micro-batches, not {type(batch).__name__}")
+            raise WrongTypeError(
+                f"an accumulating step takes a list of micro-batches, not {type(batch).__name__}"
+            )
         if not batch:
-            raise ValueError("an accumulating step needs at least one micro-batch")
+            raise ConfigError("an accumulating step needs at least one micro-batch")
         grads, summed = tree.map(torch.zeros_like, params), None
         for micro_batch, micro_key in zip(batch, random.split(key, len(batch)), strict=True):
             arguments = grad_fn, grads, params, buffers, micro_batch, micro_key

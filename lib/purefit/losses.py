@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from purefit import _torch, tree
+from purefit.errors import ConfigError
 from purefit.kernels import cross_entropy as fused
 from purefit.random import Key
 from purefit.tree import Tree
@@ -89,7 +90,7 @@ class Loss(NamedTuple):
         """The loss of two parts of a batch together, with the later part's buffers."""
         ours, theirs = self.metrics or {}, later.metrics or {}
         if ours.keys() != theirs.keys():
-            raise ValueError(f"parts of one batch have different metrics: {list(ours)} and {list(theirs)}")
+            raise ConfigError(f"parts of one batch have different metrics: {list(ours)} and {list(theirs)}")
         metrics = {
             name: type(value)(value.pairs + theirs[name].pairs)
             if isinstance(value, Kept)
@@ -163,7 +164,7 @@ def cross_entropy(
     (tensor(2), tensor(8.))
     """
     if logits.shape[:-1] != labels.shape:
-        raise ValueError(
+        raise ConfigError(
             f"logits of shape {list(logits.shape)} need labels of shape {list(logits.shape[:-1])}, "
             f"not {list(labels.shape)}"
         )

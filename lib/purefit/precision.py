@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import torch
 
 from purefit import _torch
+from purefit.errors import ConfigError
 
 Precision: TypeAlias = Literal["fp32", "bf16"]
 Result = TypeVar("Result")
@@ -20,7 +21,7 @@ def with_precision(fn: Callable[..., Result], precision: Precision) -> Callable[
     if precision == "fp32":
         return fn
     if precision != "bf16":
-        raise ValueError(f"precision must be 'fp32' or 'bf16', not {precision!r}")
+        raise ConfigError(f"precision must be 'fp32' or 'bf16', not {precision!r}")
 
     @functools.wraps(fn, updated=())
     def in_bf16(*args: Any, **kwargs: Any) -> Result:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from purefit import _torch
-from purefit.errors import ConfigError
+from purefit.errors import ConfigError, WrongTypeError
 
 Key: TypeAlias = Tensor
 Shape: TypeAlias = int | Sequence[int]
@@ -55,7 +55,7 @@ def _mix_number(x: int) -> int:
 def _check(key: Key) -> None:
     if not isinstance(key, Tensor) or key.dtype != torch.int64 or key.ndim != 0:
         found = f"a {key.dtype} tensor of shape {list(key.shape)}" if isinstance(key, Tensor) else repr(key)
-        raise TypeError(f"expected one key, as pf.random.key(seed) makes it, but got {found}")
+        raise WrongTypeError(f"expected one key, as pf.random.key(seed) makes it, but got {found}")
 
 
 def key(seed: int, device: torch.device | str | None = None) -> Key:
@@ -92,7 +92,7 @@ def bits(key: Key, shape: Shape = ()) -> Tensor:
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
     size = math.prod(shape)
     if size > _MAX_ELEMENTS:
-        raise ValueError(f"one key gives at most {_MAX_ELEMENTS:,} values, not {size:,}; split the draw")
+        raise ConfigError(f"one key gives at most {_MAX_ELEMENTS:,} values, not {size:,}; split the draw")
     # The key's halves enter in different rounds, so that no two keys give reorderings of one stream.
     x = torch.arange(size, dtype=torch.int32, device=key.device).reshape(shape) ^ key.to(torch.int32)
     x = _xorshift(x, 17, 32) * _MIX32[0]
@@ -146,7 +146,7 @@ def dropout(key: Key, x: Tensor, rate: float | Tensor) -> Tensor:
     if isinstance(rate, Tensor):
         scale: float | Tensor = 1 / torch.where(rate < 1, 1 - rate, 1)
     elif not 0 <= rate <= 1:
-        raise ValueError(f"a dropout rate lies between 0 and 1, and {rate} does not")
+        raise ConfigError(f"a dropout rate lies between 0 and 1, and {rate} does not")
     elif rate == 0:
         return x
     else:

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from purefit.errors import DataError, WrongTypeError
+
 
 def _require_tensors(prediction: Any, target: Any, user: str) -> None:
     for role, value in (("the model's output", prediction), ("the target", target)):
         if not isinstance(value, Tensor):
-            raise TypeError(
+            raise WrongTypeError(
                 f"{user} needs tensors, but {role} is a {type(value).__name__}; "
                 "pass a function of (output, target) that picks from it"
             )
@@ -21,7 +23,7 @@ def paired(prediction: Tensor, target: Tensor, user: str) -> tuple[Tensor, Tenso
     """Both in one shape and a dtype of at least float32. `[B, 1]` pairs with `[B]`; nothing broadcasts."""
     _require_tensors(prediction, target, user)
     if prediction.shape != target.shape and prediction.squeeze().shape != target.squeeze().shape:
-        raise ValueError(
+        raise DataError(
             f"{user} needs one target for each prediction, but they have the shapes {list(target.shape)} "
             f"and {list(prediction.shape)}"
         )
@@ -33,7 +35,7 @@ def class_targets(scores: Tensor, target: Tensor, user: str) -> Tensor:
     """For `scores` `[B, classes, ...]`: int64 labels `[B, ...]`, or probabilities in the scores' shape."""
     _require_tensors(scores, target, user)
     if scores.ndim >= 2 and scores.shape[1] == 1:
-        raise ValueError(
+        raise DataError(
             f"{user} needs scores for two classes or more, but they have the shape {list(scores.shape)}; "
             "for one yes-or-no score, use the loss 'bce_with_logits' and the metric 'accuracy'"
         )
@@ -41,12 +43,12 @@ def class_targets(scores: Tensor, target: Tensor, user: str) -> Tensor:
         return target.to(torch.promote_types(scores.dtype, torch.float32))
     wanted = [*scores.shape[:1], *scores.shape[2:]]
     if scores.ndim < 2 or list(target.shape) not in (wanted, [*wanted[:1], 1, *wanted[1:]]):
-        raise ValueError(
+        raise DataError(
             f"{user} takes scores [batch, classes, ...] and labels [batch, ...], but they have the shapes "
             f"{list(scores.shape)} and {list(target.shape)}"
         )
     if target.is_floating_point():
-        raise TypeError(f"{user} needs integer class labels, not {target.dtype}")
+        raise WrongTypeError(f"{user} needs integer class labels, not {target.dtype}")
     return (target if target.ndim == len(wanted) else target.reshape(wanted)).long()
 
 
@@ -86,7 +88,7 @@ class _BroadcastGuard(TorchFunctionMode):
                 continue
             # These reduce the broadcast before it can be seen.
             if tuple(result.shape) == both or func.__name__.endswith(("_loss", "kl_div", "dist")):
-                raise ValueError(
+                raise DataError(
                     f"shapes {list(one)} and {list(other)} broadcast to {list(both)}, which compares each "
                     "prediction with every target; squeeze one, or write x[None] if you mean all pairs"
                 )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from purefit import descent, random, stages, tree
+from purefit.errors import ConfigError, WrongTypeError
 from purefit.gradients import GradFn
 from purefit.losses import Loss
 from purefit.optim import Optimizer
@@ -42,11 +43,11 @@ def init_state(params: Tree, optimizer: Optimizer, seed: int = 0, buffers: Tree 
     """
     flat = tree.flatten(params)
     if not flat:
-        raise ValueError("there are no parameters to train")
+        raise ConfigError("there are no parameters to train")
     for path, leaf in flat.items():
         if not isinstance(leaf, Tensor) or not leaf.is_floating_point():
             found = leaf.dtype if isinstance(leaf, Tensor) else type(leaf).__name__
-            raise TypeError(
+            raise WrongTypeError(
                 f"parameter {path!r} must be a floating-point tensor, not {found}; "
                 "what the optimizer should not change belongs in buffers"
             )
@@ -77,7 +78,7 @@ def make_train_step(grad_fn: GradFn, optimizer: Optimizer, *, log_sums: bool = F
         keys = random.split(state.key)
         result = grad_fn(state.params, state.buffers, batch, keys[1])
         if isinstance(result, (Loss, Tensor)):
-            raise TypeError("make_train_step takes a gradient function: pass pf.gradient(loss_fn)")
+            raise WrongTypeError("make_train_step takes a gradient function: pass pf.gradient(loss_fn)")
         grads, loss = result
         if by_leaf := descent.by_leaf(optimizer, state):
             loss = descent.apart_from_params(loss)
@@ -124,6 +125,6 @@ def _update(
         logs["learning_rate"] = settings["learning_rate"].clone()
     for name, value in loss.metric_values().items():
         if name in logs:
-            raise ValueError(f"a metric cannot be called {name!r}: the step logs that itself")
+            raise ConfigError(f"a metric cannot be called {name!r}: the step logs that itself")
         logs[name] = value
     return new_state, logs

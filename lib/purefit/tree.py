@@ -16,6 +16,8 @@ from rich.text import Text
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from purefit.errors import ConfigError
+
 Tree: TypeAlias = Any
 Pattern: TypeAlias = str | Iterable[str] | Callable[[str], bool]
 _Tensors: TypeAlias = list[Tensor]  # Dynamo cannot evaluate the subscript in a nested def
@@ -50,7 +52,7 @@ def flatten(tree: Tree) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for path, leaf in zip(builtins.map(_path, accessors), found, strict=True):
         if path in flat:
-            raise ValueError(f"two leaves have the path {path!r}; rename one of their keys")
+            raise ConfigError(f"two leaves have the path {path!r}; rename one of their keys")
         flat[path] = leaf
     return flat
 
@@ -68,7 +70,7 @@ def match(tree: Tree, pattern: Pattern) -> set[str]:
     for glob in [pattern] if isinstance(pattern, str) else pattern:
         found = {path for path in paths if fnmatchcase(path, glob) or fnmatchcase(path, f"{glob}.*")}
         if not found:
-            raise ValueError(f"no path matches {glob!r}; the first paths are {paths[:8]}")
+            raise ConfigError(f"no path matches {glob!r}; the first paths are {paths[:8]}")
         picked |= found
     return picked
 
@@ -120,7 +122,7 @@ def _merge(trees: Sequence[Tree], prefix: str) -> Tree:
     ):
         children = [_merge([tree[i] for tree in present], f"{prefix}{i}.") for i in range(len(first))]
         return type(first)(*children) if hasattr(first, "_fields") else type(first)(children)
-    raise ValueError(f"cannot merge: more than one tree has a value at {prefix[:-1]!r}")
+    raise ConfigError(f"cannot merge: more than one tree has a value at {prefix[:-1]!r}")
 
 
 def count(tree: Tree) -> int:
@@ -174,7 +176,7 @@ def where(condition: Tensor, new: Tree, old: Tree) -> Tree:
         if after is before:
             return before
         if after.shape != before.shape:
-            raise ValueError(f"a leaf of shape {list(before.shape)} cannot become {list(after.shape)}")
+            raise ConfigError(f"a leaf of shape {list(before.shape)} cannot become {list(after.shape)}")
         return torch.where(condition, after.to(before.dtype), before)
 
     return map(choose, old, new)
@@ -183,7 +185,7 @@ def where(condition: Tensor, new: Tree, old: Tree) -> Tree:
 def stack(trees: Sequence[Tree]) -> Tree:
     """Join equal trees along a new first axis, as `torch.func.vmap` takes them."""
     if not trees:
-        raise ValueError("stack needs at least one tree")
+        raise ConfigError("stack needs at least one tree")
     return map(lambda *found: torch.stack(found), *trees)
 
 
@@ -239,7 +241,7 @@ def average(trees: Iterable[Tree]) -> Tree:
         total = map(lambda so_far, x: so_far + x if averages(x) else x, total, wide) if number else wide
         number += 1
     if not number:
-        raise ValueError("average needs at least one tree")
+        raise ConfigError("average needs at least one tree")
     return map(lambda summed, x: (summed / number).to(x.dtype) if averages(x) else x, total, last)
 
 

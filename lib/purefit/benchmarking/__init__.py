@@ -13,6 +13,7 @@ from purefit.benchmarking import profiling, timing
 from purefit.benchmarking.calls import Call, bind, carrying
 from purefit.benchmarking.flops import count_flops
 from purefit.benchmarking.results import Benchmark, Kernel, Measurement
+from purefit.errors import ConfigError, WrongTypeError
 
 __all__ = ["Benchmark", "Kernel", "Measurement", "benchmark", "carrying"]
 
@@ -54,7 +55,7 @@ def benchmark(
     functions = _named(fn)
     _check_numbers(rounds, calls, warmup, seconds, flops)
     if carry and not args:
-        raise ValueError("carry=True needs the state as the first argument after the function")
+        raise ConfigError("carry=True needs the state as the first argument after the function")
     path = None if trace is None else _trace_file(trace, profile)
     variants = {name: bind(function, args, carry) for name, function in functions.items()}
 
@@ -100,35 +101,35 @@ def _count(name: str, call: Call) -> int | None:
 def _named(fn: Any) -> dict[str, Callable[..., Any]]:
     if not isinstance(fn, Mapping):
         if not callable(fn):
-            raise TypeError(
+            raise WrongTypeError(
                 f"benchmark takes a function or a dict of them, not {type(fn).__name__}: "
                 "write pf.benchmark(fn, x), not pf.benchmark(fn(x))"
             )
         return {getattr(fn, "__name__", type(fn).__name__): fn}
     if not fn:
-        raise ValueError("the dict of variants is empty")
+        raise ConfigError("the dict of variants is empty")
     for name, function in fn.items():
         if not isinstance(name, str):
-            raise TypeError(f"a variant's name must be a string, not {name!r}")
+            raise WrongTypeError(f"a variant's name must be a string, not {name!r}")
         if not callable(function):
-            raise TypeError(f"the variant {name!r} must be a function, not {type(function).__name__}")
+            raise WrongTypeError(f"the variant {name!r} must be a function, not {type(function).__name__}")
     return dict(fn)
 
 
 def _check_numbers(rounds: Any, calls: Any, warmup: Any, seconds: Any, flops: Any) -> None:
     for name, value, least in (("rounds", rounds, 1), ("calls", calls, 1), ("warmup", warmup, 0)):
         if value is not None and (not isinstance(value, int) or value < least):
-            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+            raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}")
     for name, value in (("seconds", seconds), ("flops", 1 if flops is None else flops)):
         if not isinstance(value, (int, float)) or not 0 < value < math.inf:
-            raise ValueError(f"{name} must be a positive number, not {value!r}")
+            raise ConfigError(f"{name} must be a positive number, not {value!r}")
 
 
 def _trace_file(trace: str | os.PathLike[str], profile: bool) -> Path:
     if not profile:
-        raise ValueError("a trace comes from the profiler, so it needs profile=True")
+        raise ConfigError("a trace comes from the profiler, so it needs profile=True")
     path = Path(trace)
     if path.is_dir():
-        raise IsADirectoryError(f"trace must name a file, such as {str(path / 'trace.json')!r}, not a folder")
+        raise ConfigError(f"trace must name a file, such as {str(path / 'trace.json')!r}, not a folder")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path

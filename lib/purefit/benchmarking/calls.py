@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from purefit import tree
+from purefit.errors import ConfigError
 from purefit.step import TrainState
 from purefit.tree import Tree
 
@@ -47,7 +48,7 @@ def _carrying(step: Callable[..., Any], state: Tree, args: tuple[Any, ...], requ
         if place is None:  # found once, since the later calls are timed
             place = _place_of_state(result, form)
             if place == "absent" and required:
-                raise ValueError(
+                raise ConfigError(
                     "to carry a state, the function must return it, alone or first in a tuple, in the form "
                     f"of its first argument; it returned a {type(result).__name__} of another form"
                 )

@@ -9,6 +9,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
+from purefit.errors import UnknownNameError
 from purefit.text import printable
 
 
@@ -83,7 +84,7 @@ class Benchmark:
         for measurement in self:
             if measurement.name == which:
                 return measurement
-        raise KeyError(f"no variant is called {which!r}; there are {[one.name for one in self]}")
+        raise UnknownNameError(f"no variant is called {which!r}; there are {[one.name for one in self]}")
 
     def __iter__(self) -> Iterator[Measurement]:
         return iter(self.measurements)

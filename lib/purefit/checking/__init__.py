@@ -10,6 +10,7 @@ from purefit.checking import compiling, values
 from purefit.checking.report import Fault, Report, Verdict
 from purefit.checking.trial import Step, Trial
 from purefit.checking.values import Record
+from purefit.errors import ConfigError, WrongTypeError
 from purefit.jit import jit
 from purefit.tree import Tree
 
@@ -41,15 +42,15 @@ def check(
     (False, True, 'state.total')
     """
     if not callable(train_step):
-        raise TypeError(
+        raise WrongTypeError(
             f"check takes the step itself, then its state and batch; got {type(train_step).__name__}"
         )
     if isinstance(batch, Iterator):
-        raise TypeError(
+        raise WrongTypeError(
             "check runs the step several times on one batch: pass next(batches), not the iterator"
         )
     if not callable(backend) and backend not in torch.compiler.list_backends(exclude_tags=()):
-        raise ValueError(f"backend must be one of torch.compile's, such as 'aot_eager', not {backend!r}")
+        raise ConfigError(f"backend must be one of torch.compile's, such as 'aot_eager', not {backend!r}")
 
     trial = Trial(compiling.without_jit(train_step), state, batch)
     jitted = jit(trial.step, backend=backend, **options)

@@ -13,6 +13,7 @@ from purefit.checking.reach import watch_all
 from purefit.checking.report import Fault
 from purefit.checking.values import Record
 from purefit.checking.watches import Watch
+from purefit.errors import WrongTypeError
 from purefit.jit.determinism import deterministic_kernels
 from purefit.tree import Tree
 
@@ -94,5 +95,5 @@ def _restoring(watched: Sequence[Watch]) -> Iterator[None]:
 def _record(result: Any) -> Record:
     if type(result) not in (tuple, list) or len(result) != 2:
         found = f"{len(result)} values" if type(result) in (tuple, list) else f"a {type(result).__name__}"
-        raise TypeError(f"a train step must return (state, logs), but this one returned {found}")
+        raise WrongTypeError(f"a train step must return (state, logs), but this one returned {found}")
     return values.record(state=result[0], logs=result[1])

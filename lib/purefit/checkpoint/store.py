@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from purefit import files
 from purefit.checkpoint import format, matching
-from purefit.errors import CheckpointError, DamagedCheckpointError
+from purefit.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from purefit.tree import Tree, flatten
 from purefit.tree import average as average_trees
 
@@ -54,7 +54,7 @@ def save(directory: Directory, step: SupportsIndex, tree: Tree, *, extras: Any =
     """
     step = step.__index__()
     if step < 0:
-        raise ValueError(f"a checkpoint's step cannot be negative, and {step} is")
+        raise ConfigError(f"a checkpoint's step cannot be negative, and {step} is")
     folder = _folder(directory, step)
     partial = folder.with_name(_PARTIAL + folder.name)
     try:
@@ -101,7 +101,7 @@ def prune(directory: Directory, keep: int, newest: int, spare: Container[int | N
     Those of the steps in `spare` stay too, and so does one that holds a file of the user's.
     """
     if keep < 1:
-        raise ValueError(f"keep must be at least 1, not {keep}")
+        raise ConfigError(f"keep must be at least 1, not {keep}")
     for step in [step for step in steps(directory) if step <= newest][:-keep]:
         if step not in spare and _is_only_ours(folder := _folder(directory, step)):
             _remove(folder)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from purefit import files, tree
 from purefit.checkpoint import matching
-from purefit.errors import CheckpointError
+from purefit.errors import CheckpointError, ConfigError
 from purefit.module import Model
 from purefit.tree import Tree
 
@@ -32,7 +32,7 @@ def _names(source: Model | Tree) -> tuple[dict[str, Any], Mapping[str, str]]:
         return leaves, {path: path for path in leaves}
     params, buffers = tree.flatten(source.params), tree.flatten(source.buffers)
     if clashes := params.keys() & buffers.keys():
-        raise ValueError(f"{sorted(clashes)} name both parameters and buffers; rename one of each")
+        raise ConfigError(f"{sorted(clashes)} name both parameters and buffers; rename one of each")
     leaves = params | buffers
     return leaves, {path: path for path in leaves} if source.state_names is None else source.state_names
 

@@ -7,13 +7,13 @@ import io
 import re
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
 import tyro
 from tyro.conf import OmitArgPrefixes
 
+from purefit import version
 from purefit.cli.options import COMMANDS, Train
 from purefit.errors import ConfigError
 from purefit.translation.presets import PRESETS
@@ -35,7 +35,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, Any]:
     parser = _Parser(
         "purefit", epilog=f"commands:\n{summary}", formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--version", action="version", version=f"purefit {metadata.version('purefit')}")
+    parser.add_argument("--version", action="version", version=f"purefit {version.VERSION}")
     parser.add_argument("command", choices=COMMANDS, help="`purefit COMMAND --help` lists its options")
     name, rest = parser.parse_args(arguments[:1]).command, arguments[1:]
     defaults: dict[str, Any] = {"default": _train_defaults(rest)} if name == "train" else {}

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from purefit import nested, random
-from purefit.errors import DataError
+from purefit.errors import ConfigError, DataError, OutOfRangeError
 from purefit.tree import Tree
 
 _HASHED_BYTES, _CHUNK_BYTES = 2**30, 2**22
@@ -40,7 +40,7 @@ class Batches:
 
     def __getitem__(self, number: int) -> Any:
         if number < 0:
-            raise IndexError("the batches are endless, so there is no counting from their end")
+            raise OutOfRangeError("the batches are endless, so there is no counting from their end")
         return self.load(*divmod(number, self.per_epoch))
 
     def __iter__(self) -> Iterator[Any]:
@@ -120,7 +120,7 @@ def batches(
     [[0, 1], [2, 3], [4]]
     """
     if batch_size < 1:
-        raise ValueError(f"batch_size must be at least 1, not {batch_size}")
+        raise ConfigError(f"batch_size must be at least 1, not {batch_size}")
     for part in nested.parts(data):
         if part is not None and not (isinstance(part, (list, tuple)) or nested.row_counts(part)):
             raise DataError(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from purefit.errors import WrongTypeError
 from purefit.step import TrainState
 from purefit.tree import Tree
 
@@ -82,7 +83,7 @@ def notify(hooks: Iterable[Hook], event: Event) -> None:
     """Show the hooks an event that takes no answer."""
     for hook in hooks:
         if isinstance(answer := hook(event), (Stop, TrainState)):
-            raise TypeError(
+            raise WrongTypeError(
                 f"a hook answered {type(event).__name__} in phase {event.phase!r} with a "
                 f"{type(answer).__name__}, which has an effect only at the end of a training batch or epoch"
             )

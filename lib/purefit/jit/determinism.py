@@ -8,6 +8,7 @@ import torch
 import torch.utils.deterministic
 
 from purefit import _torch
+from purefit.errors import TransformError
 
 _memory: Any = torch.utils.deterministic
 
@@ -24,11 +25,13 @@ def deterministic_kernels() -> Iterator[None]:
         torch.backends.cudnn.benchmark = False  # it picks kernels by the clock
         yield
     except RuntimeError as error:
-        if "does not have a deterministic implementation" in str(error):
-            error.add_note(
-                "To give up exact repeats and use it, pass deterministic=False to pf.jit or pf.fit."
-            )
-        raise
+        operation, found, _ = str(error).partition(" does not have a deterministic implementation")
+        if not found or isinstance(error, TransformError):
+            raise
+        raise TransformError(
+            f"{operation}{found}. "
+            "To give up exact repeats and use it, pass deterministic=False to pf.jit or pf.fit"
+        ) from error
     finally:
         _torch.set_deterministic(mode, warn_only)
         _memory.fill_uninitialized_memory, torch.backends.cudnn.benchmark = fill, benchmark

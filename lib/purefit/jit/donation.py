@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from purefit import _torch, tree
-from purefit.errors import DonatedError
+from purefit.errors import ConfigError, DonatedError
 from purefit.tree import Tree
 
 _REUSABLE = "_purefit_reusable"
@@ -51,7 +51,7 @@ def in_place(fn: Callable[..., Any]) -> Callable[..., tuple[Any, ...] | None]:
         try:
             tree.map(plan, state, new_state)
         except ValueError as error:
-            raise ValueError(
+            raise ConfigError(
                 f"with donate=True the new state must have the form of the old: {error}"
             ) from None
         for old, new in writes:
@@ -73,10 +73,10 @@ def _write(old: Tensor, new: Tensor) -> None:
 def _needs_writing(old: Any, new: Any) -> bool:
     if not isinstance(old, Tensor) or not isinstance(new, Tensor):
         if isinstance(old, Tensor) or isinstance(new, Tensor) or old != new:
-            raise ValueError(f"only tensors can change, but {old!r} became {new!r}")
+            raise ConfigError(f"only tensors can change, but {old!r} became {new!r}")
         return False
     if old.shape != new.shape or old.dtype != new.dtype:
-        raise ValueError(f"{old.dtype} {list(old.shape)} became {new.dtype} {list(new.shape)}")
+        raise ConfigError(f"{old.dtype} {list(old.shape)} became {new.dtype} {list(new.shape)}")
     return True
 
 

@@ -1,6 +1,5 @@
 """A folder that belongs to one run: its lock, and the record of what the run is."""
 
-import importlib.metadata
 import json
 import platform
 import warnings
@@ -13,7 +12,7 @@ import filelock
 import numpy as np
 import torch
 
-from purefit import files, tree
+from purefit import files, tree, version
 from purefit.checkpoint import Directory
 from purefit.errors import RunFolderError
 
@@ -100,7 +99,7 @@ def note_environment(run_dir: Directory, device: torch.device, ranks: int) -> No
     """Record what the bits depend on, and warn when a run goes on with something else."""
     on_gpu = device.type == "cuda"
     environment = {
-        "purefit": importlib.metadata.version("purefit"),
+        "purefit": version.VERSION,
         "python": platform.python_version(),
         "numpy": np.__version__,
         "torch": str(torch.__version__),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from purefit import nested, shapes, tree
+from purefit.errors import WrongTypeError
 from purefit.losses import Kept, Sums, spread
 
 Parts = dict[str, Tensor]
@@ -70,7 +71,7 @@ def mean_of(fn: Callable[[Any, Any], Any], name: str | None = None) -> Metric:
             result = fn(prediction, target)
         values = named_values("", result)
         if not values or any(value is None or isinstance(value, str) for value in values.values()):
-            raise TypeError(f"the metric {name!r} must return a number or several, not {result!r}")
+            raise WrongTypeError(f"the metric {name!r} must return a number or several, not {result!r}")
         count, device = examples(), tree.device((target, prediction))
         parts = {
             suffix: torch.as_tensor(value, dtype=torch.float64, device=device) * count

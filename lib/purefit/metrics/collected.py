@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from purefit import nested, tree
+from purefit.errors import WrongTypeError
 from purefit.losses import Kept
 from purefit.metrics.base import Metric, default_name
 
@@ -34,7 +35,9 @@ def _collected(name: str, make_collector: Callable[[], Collector], select: Selec
     def measure(prediction: Any, target: Any, examples: Callable[[], int]) -> Kept:
         pair = (prediction, target) if select is None else select(prediction, target)
         if not all(isinstance(leaf, Tensor) for leaf in tree.leaves(pair)):
-            raise TypeError(f"the metric {name!r} can keep only tensors; pick them with its select argument")
+            raise WrongTypeError(
+                f"the metric {name!r} can keep only tensors; pick them with its select argument"
+            )
         return MetricKept((pair,))
 
     return Metric(name, measure)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from purefit import tree
+from purefit.errors import ConfigError
 from purefit.losses import Kept, Loss, spread
 from purefit.metrics.base import named_values
 from purefit.metrics.collected import Collector
@@ -86,7 +87,7 @@ class Tally:
             self._flat = self._start(sums, kept)
         elif form != self._form:
             _require_alike(tree.flatten(self._sums()), tree.flatten(sums))
-            raise ValueError("a Tally takes the losses of one loss function, whose metrics stay the same")
+            raise ConfigError("a Tally takes the losses of one loss function, whose metrics stay the same")
         if self._flat.is_cpu and not any(form[1]):  # Python's floats are float64, and quicker for a few
             if loss.weight and not skip:
                 self._flat = self._flat + self._flat.new_tensor([leaf.item() for leaf in leaves])
@@ -153,7 +154,7 @@ class Tally:
 def _require_alike(before: dict[str, Any], now: dict[str, Any]) -> None:
     old, new = ({(path, getattr(x, "shape", None)) for path, x in side.items()} for side in (before, now))
     if changed := sorted({path for path, _ in old ^ new}):
-        raise ValueError(
+        raise ConfigError(
             f"every batch must give the same metrics in the same shapes, but these changed: {changed[:4]}. "
             "A metric function returns the batch's mean, not a value for each example"
         )

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from purefit import losses
-from purefit.errors import ConfigError
+from purefit.errors import ConfigError, WrongTypeError
 from purefit.metrics import standard
 from purefit.metrics.base import Metric, mean_of
 from purefit.metrics.collected import from_torchmetrics
@@ -28,7 +28,7 @@ def resolve(specs: MetricSpecs, criterion: Any = None) -> dict[str, Metric]:
     if isinstance(specs, (str, Metric)) or hasattr(specs, "items") or callable(specs):
         specs = [specs]
     if not isinstance(specs, Iterable):
-        raise TypeError(f"metrics must be a list or a dict, not {specs!r}")
+        raise WrongTypeError(f"metrics must be a list or a dict, not {specs!r}")
     named: dict[str, Metric] = {}
     for spec in specs:
         renamed = type(spec) is tuple and len(spec) == 2 and isinstance(spec[0], str)
@@ -57,11 +57,11 @@ def _metric(spec: Any, criterion: Any) -> Metric:
     if isinstance(spec, nn.Module) and hasattr(spec, "add_state"):
         return from_torchmetrics(spec)
     if getattr(spec, "__module__", None) == standard.__name__:
-        raise TypeError(f"call pf.metrics.{spec.__name__}() to make the metric")
+        raise WrongTypeError(f"call pf.metrics.{spec.__name__}() to make the metric")
     if str(getattr(spec, "__module__", "")).startswith("sklearn."):
-        raise TypeError(f"wrap scikit-learn's {spec.__name__} in pf.metrics.over_epoch")
+        raise WrongTypeError(f"wrap scikit-learn's {spec.__name__} in pf.metrics.over_epoch")
     if not callable(spec) or isinstance(spec, type):
-        raise TypeError(
+        raise WrongTypeError(
             f"a metric must be a name, a function, a pf.metrics.Metric or a torchmetrics one: {spec!r}"
         )
     return mean_of(spec)

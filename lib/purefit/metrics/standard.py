@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from purefit import losses, shapes
-from purefit.errors import ConfigError
+from purefit.errors import ConfigError, DataError
 from purefit.losses import Sums
 from purefit.metrics.base import Metric, Parts, from_sums, ratio
 
@@ -98,7 +98,7 @@ def _by_class(
         yes_or_no = threshold is not None or _is_one_score(scores)
         classes = 2 if yes_or_no else scores.shape[1]
         if average == "binary" and classes != 2:
-            raise ValueError(f"{name} with average='binary' needs two classes, not {classes}")
+            raise DataError(f"{name} with average='binary' needs two classes, not {classes}")
 
         several_labels = yes_or_no and not _is_one_score(scores)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from purefit import _torch, autograd, seeding, tree
+from purefit.errors import ConfigError, TransformError, WrongTypeError
 from purefit.module.model import HELD, Model
 from purefit.module.randomness import KeyedRandomness
 from purefit.random import Key
@@ -36,12 +37,12 @@ def from_module(module: nn.Module) -> Model:
     (['0.weight', '0.bias'], ['1.running_mean', '1.running_var', '1.num_batches_tracked'])
     """
     if not isinstance(module, nn.Module):
-        raise TypeError(f"expected an nn.Module or a pf.Model, not {type(module).__name__}")
+        raise WrongTypeError(f"expected an nn.Module or a pf.Model, not {type(module).__name__}")
     inner = _torch.unwrap_module(module)
     named: Leaves = {**dict(inner.named_parameters()), **dict(inner.named_buffers())}
     for name, leaf in named.items():
         if nn.parameter.is_lazy(leaf):
-            raise ValueError(f"{name} has no shape yet; call the lazy module on one batch first")
+            raise ConfigError(f"{name} has no shape yet; call the lazy module on one batch first")
     paths = {id(leaf): name for name, leaf in named.items()}
     trained = trainable_parameters(inner)
     stored = module.state_dict(keep_vars=True)
@@ -192,7 +193,7 @@ def _generators(key: Key) -> Iterator[None]:
         before = _host_generators()
         yield
         if _host_generators() != before:
-            raise RuntimeError(f"{_HOST_RANDOMNESS}, which cannot be vmapped; draw with torch.rand")
+            raise TransformError(f"{_HOST_RANDOMNESS}, which cannot be vmapped; draw with torch.rand")
     else:
         with seeding.seeded(int(key) % 2**63, key.device):
             yield

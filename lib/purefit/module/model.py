@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from purefit import tree
+from purefit.errors import ConfigError, WrongTypeError
 from purefit.random import Key
 from purefit.tree import Pattern, Tree
 
@@ -51,13 +52,13 @@ def freeze(model: Model, pattern: Pattern) -> Model:
     """
     buffers = {} if model.buffers is None else model.buffers
     if not isinstance(buffers, dict):
-        raise TypeError(f"freeze needs a model whose buffers are a dict, not a {type(buffers).__name__}")
+        raise WrongTypeError(f"freeze needs a model whose buffers are a dict, not a {type(buffers).__name__}")
     flat_buffers = tree.flatten(buffers)
     picked = tree.match({**tree.flatten(model.params), **flat_buffers}, pattern)
     frozen, trained = tree.split(model.params, picked.__contains__)
     moved, paths = tree.flatten(frozen), tree.map_with_path(lambda path, _: path, frozen)
     if clashes := moved.keys() & flat_buffers.keys():
-        raise ValueError(f"{sorted(clashes)} name both parameters and buffers; rename one of each")
+        raise ConfigError(f"{sorted(clashes)} name both parameters and buffers; rename one of each")
     is_held = tree.map_with_path(lambda path, _: path in picked, buffers)
     held = frozenset(picked - moved.keys())
 
@@ -82,14 +83,14 @@ def normalize_input(
     """
     means, stds = (torch.as_tensor(x, dtype=torch.float64).flatten().tolist() for x in (mean, std))
     if not all(value > 0 for value in stds):
-        raise ValueError(f"std must be above zero, and {stds} is not")
+        raise ConfigError(f"std must be above zero, and {stds} is not")
     dtype = floating_dtype(model)
 
     def along_axis(values: list[float], x: Tensor) -> Tensor | float:
         if len(values) == 1:
             return values[0]
         if x.shape[axis] != len(values):
-            raise ValueError(
+            raise ConfigError(
                 f"there are {len(values)} means or deviations for axis {axis} of {list(x.shape)}"
             )
         return x.new_tensor(values).reshape(-1, *[1] * (x.ndim - axis % x.ndim - 1))

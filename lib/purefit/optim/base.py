@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from purefit import tree
+from purefit.errors import ConfigError, WrongTypeError
 from purefit.tree import Tree
 
 Schedule: TypeAlias = Callable[[Tensor], Tensor]
@@ -45,7 +46,7 @@ def chain(*optimizers: Optimizer) -> Optimizer:
     """Run optimizers in turn, each on the updates of the one before."""
     for position, optimizer in enumerate(optimizers, 1):
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-            raise TypeError(f"argument {position} of chain is no optimizer: {optimizer!r}")
+            raise WrongTypeError(f"argument {position} of chain is no optimizer: {optimizer!r}")
 
     def init(params: Tree) -> Tree:
         return tuple(optimizer.init(params) for optimizer in optimizers)
@@ -131,6 +132,6 @@ def require_range(low: float, high: float = float("inf"), **settings: Setting) -
     for name, value in settings.items():
         if isinstance(value, (int, float)):
             if not low <= value < high:
-                raise ValueError(f"{name} must lie in [{low}, {high}), and {value} does not")
+                raise ConfigError(f"{name} must lie in [{low}, {high}), and {value} does not")
         elif not isinstance(value, Tensor) and not callable(value):
-            raise TypeError(f"{name} must be a number, a tensor or a schedule, not {value!r}")
+            raise WrongTypeError(f"{name} must be a number, a tensor or a schedule, not {value!r}")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from purefit import tree
+from purefit.errors import ConfigError
 from purefit.optim.base import Optimizer, Setting, State, from_elementwise_rule, from_rule, require_range
 from purefit.optim.transforms import blend, zeros
 from purefit.tree import Tree
@@ -53,9 +54,9 @@ def scale_by_muon(
     require_range(0, 1, momentum=momentum)
     require_range(0, eps=eps, ns_steps=ns_steps)
     if len(ns_coefficients) != 3:
-        raise ValueError(f"ns_coefficients must be three numbers, not {ns_coefficients!r}")
+        raise ConfigError(f"ns_coefficients must be three numbers, not {ns_coefficients!r}")
     if adjust_lr_fn not in (None, "original", "match_rms_adamw"):
-        raise ValueError(f"adjust_lr_fn must be 'original' or 'match_rms_adamw', not {adjust_lr_fn!r}")
+        raise ConfigError(f"adjust_lr_fn must be 'original' or 'match_rms_adamw', not {adjust_lr_fn!r}")
 
     def gain(rows: int, columns: int) -> float:
         if adjust_lr_fn == "match_rms_adamw":
@@ -73,7 +74,7 @@ def scale_by_muon(
     def slots(params: Tree) -> State:
         for path, leaf in tree.flatten(params).items():
             if leaf.ndim != 2:
-                raise ValueError(
+                raise ConfigError(
                     f"muon takes only matrices, and {path!r} has the shape {list(leaf.shape)}; "
                     "give such leaves another optimizer with pf.optim.by_path"
                 )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from purefit import tree
+from purefit.errors import ConfigError, WrongTypeError
 from purefit.optim.base import Optimizer
 from purefit.tree import Pattern, Tree
 
@@ -45,14 +46,14 @@ def _find_routes(params: Tree, patterns: list[Pattern], has_default: bool) -> Ro
     for part, pattern in enumerate(patterns):
         picked = tree.match(params, pattern)
         if not picked:
-            raise ValueError(f"no path matches {pattern!r}")
+            raise ConfigError(f"no path matches {pattern!r}")
         if picked <= owners.keys():
-            raise ValueError(f"earlier patterns take all that {pattern!r} picks; put it before them")
+            raise ConfigError(f"earlier patterns take all that {pattern!r} picks; put it before them")
         owners = {**dict.fromkeys(picked, part), **owners}
     left = [path for path in tree.flatten(params) if path not in owners]
     if left and not has_default:
         more = f" and {len(left) - 8} more" if len(left) > 8 else ""
-        raise ValueError(f"no pattern of by_path picks {left[:8]}{more}; add one, or a default")
+        raise ConfigError(f"no pattern of by_path picks {left[:8]}{more}; add one, or a default")
     return Routes(tree.map_with_path(lambda path, _: {path: {owners.get(path, len(patterns)): ()}}, params))
 
 
@@ -73,7 +74,7 @@ def by_path(optimizers: Mapping[Any, Optimizer], default: Optimizer | None = Non
     parts = (*optimizers.values(), *([] if default is None else [default]))
     for name, part in zip([*patterns, "default"], parts, strict=False):
         if not (hasattr(part, "init") and hasattr(part, "update")):
-            raise TypeError(f"what by_path was given for {name!r} is no optimizer: {part!r}")
+            raise WrongTypeError(f"what by_path was given for {name!r} is no optimizer: {part!r}")
 
     def init(params: Tree) -> Tree:
         routes = _find_routes(params, patterns, default is not None)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from purefit.errors import ConfigError
 from purefit.optim.base import State, require_range, sampled_steps
 from purefit.tree import Tree
 
@@ -64,14 +65,16 @@ def with_hyperparameters(opt_state: Tree, **values: float | Tensor) -> Tree:
             if public not in unused:
                 continue
             if f"{name}_scale" in hyper:
-                raise ValueError(f"{public} follows a schedule; set {name}_scale to multiply the schedule")
+                raise ConfigError(f"{public} follows a schedule; set {name}_scale to multiply the schedule")
             value = torch.as_tensor(unused.pop(public), dtype=old.dtype, device=old.device)
             hyper[name] = value.expand_as(old).clone()
         return {**state, "hyper": hyper}
 
     changed = _map_rules(change, opt_state)
     if unused:
-        raise ValueError(f"no hyper-parameter {sorted(unused)}; there are {list(hyperparameters(opt_state))}")
+        raise ConfigError(
+            f"no hyper-parameter {sorted(unused)}; there are {list(hyperparameters(opt_state))}"
+        )
     return changed
 
 
@@ -79,7 +82,7 @@ def averaged_params(opt_state: Tree) -> Tree:
     """The average that `moving_average` keeps."""
     averages = [state["average"] for state in rule_states(opt_state) if "average" in state]
     if len(averages) != 1:
-        raise ValueError(f"the optimizer must have one pf.optim.moving_average, and has {len(averages)}")
+        raise ConfigError(f"the optimizer must have one pf.optim.moving_average, and has {len(averages)}")
     return averages[0]
 
 
@@ -87,7 +90,7 @@ def scale_learning_rates(opt_state: Tree, factor: float | Tensor) -> Tree:
     """A state with every learning rate multiplied by `factor`; for a schedule, its `learning_rate_scale`."""
     require_range(0, factor=factor)
     if "learning_rate" not in hyperparameters(opt_state):
-        raise ValueError(
+        raise ConfigError(
             f"the optimizer has no learning_rate to scale, only {list(hyperparameters(opt_state))}"
         )
 
@@ -113,7 +116,7 @@ def continue_schedules(saved: Tree, fresh: Tree) -> Tree:
         taken = sampled_steps(count.device) < count[..., None]
         for name, followed in state["samples"].items():
             if (taken & ~torch.isclose(followed, samples[name], rtol=1e-5, atol=0, equal_nan=True)).any():
-                raise ValueError(
+                raise ConfigError(
                     f"the schedule of {name} differs within the {count.max()} steps already taken"
                 )
         return {**state, "samples": samples}

@@ -3,6 +3,7 @@
 A weight decay or momentum of zero leaves its link out, and so has no hyper-parameter to set later.
 """
 
+from purefit.errors import ConfigError
 from purefit.optim import adaptive, directions
 from purefit.optim.base import Optimizer, Setting, chain
 from purefit.optim.transforms import add_momentum, add_weight_decay, scale_by_learning_rate
@@ -24,7 +25,7 @@ def _descend(link: Optimizer, learning_rate: Setting, weight_decay: Setting, dec
 
 def _pair(betas: tuple[Setting, Setting]) -> tuple[Setting, Setting]:
     if not isinstance(betas, (tuple, list)) or len(betas) != 2:
-        raise ValueError(f"betas must be a pair, not {betas!r}")
+        raise ConfigError(f"betas must be a pair, not {betas!r}")
     return betas
 
 
@@ -38,7 +39,7 @@ def sgd(
 ) -> Optimizer:
     """Stochastic gradient descent."""
     if nesterov and (_is_zero(momentum) or not _is_zero(dampening)):
-        raise ValueError("nesterov needs a momentum, and no dampening")
+        raise ConfigError("nesterov needs a momentum, and no dampening")
     inertia = [] if _is_zero(momentum) else [add_momentum(momentum, dampening=dampening, nesterov=nesterov)]
     return chain(*_decay(weight_decay), *inertia, scale_by_learning_rate(learning_rate))
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from purefit.errors import ConfigError
 from purefit.optim.base import require_range
 
 
@@ -27,13 +28,13 @@ def reduce_on_plateau(
     0.5
     """
     if mode not in ("min", "max"):
-        raise ValueError(f"mode must be 'min' or 'max', not {mode!r}")
+        raise ConfigError(f"mode must be 'min' or 'max', not {mode!r}")
     if threshold_mode not in ("rel", "abs"):
-        raise ValueError(f"threshold_mode must be 'rel' or 'abs', not {threshold_mode!r}")
+        raise ConfigError(f"threshold_mode must be 'rel' or 'abs', not {threshold_mode!r}")
     require_range(0, 1, factor=factor)
     require_range(0, patience=patience, threshold=threshold, cooldown=cooldown)
     if not 0 <= min_scale <= 1:
-        raise ValueError(f"min_scale must lie in [0, 1], and {min_scale} does not")
+        raise ConfigError(f"min_scale must lie in [0, 1], and {min_scale} does not")
 
     sign = 1 if mode == "min" else -1  # turns every score into one to lower
     best, scale, waited, resting = math.inf, 1.0, 0, 0

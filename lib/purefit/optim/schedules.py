@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from purefit.errors import ConfigError
 from purefit.optim.base import Schedule, require_range
 
 
@@ -59,7 +60,7 @@ def step_decay(
     """
     require_range(0, initial=initial, gamma=gamma)
     if (step_size is None) == (milestones is None):
-        raise ValueError("step_decay takes either a step_size or milestones")
+        raise ConfigError("step_decay takes either a step_size or milestones")
     if step_size is not None:
         require_range(1, step_size=step_size)
         return lambda step: initial * gamma ** (_number(step) / step_size).floor()
@@ -104,7 +105,7 @@ def warm_restarts(peak: float, period: int, t_mult: int = 1, end: float = 0.0) -
     """`cosine` over `period` steps, and again from `peak`, each cycle `t_mult` times as long as the last."""
     require_range(1, period=period, t_mult=t_mult)
     if t_mult != int(t_mult):
-        raise ValueError(f"t_mult must be a whole number, not {t_mult}")
+        raise ConfigError(f"t_mult must be a whole number, not {t_mult}")
     if t_mult == 1:
         return lambda step: _wave(peak, end, _number(step) % period / period)
 
@@ -138,11 +139,11 @@ def one_cycle(
     require_range(1, total_steps=total_steps)
     require_range(0, 0.5 if three_phase else 1, pct_start=pct_start)
     if div_factor <= 0 or final_div_factor <= 0:
-        raise ValueError(
+        raise ConfigError(
             f"div_factor and final_div_factor must be positive, not {div_factor, final_div_factor}"
         )
     if anneal_strategy not in ("cos", "linear"):
-        raise ValueError(f"anneal_strategy must be 'cos' or 'linear', not {anneal_strategy!r}")
+        raise ConfigError(f"anneal_strategy must be 'cos' or 'linear', not {anneal_strategy!r}")
     curve = _wave if anneal_strategy == "cos" else _line
     first, top = peak / div_factor, pct_start * total_steps - 1
     back = [(2 * top, first)] if three_phase else []
@@ -167,11 +168,11 @@ def join(schedules: Sequence[float | Schedule], milestones: Sequence[int]) -> Sc
     [1.0, 1.0, 0.5, 0.25, 0.0, 0.0]
     """
     if len(schedules) != len(milestones) + 1:
-        raise ValueError(
+        raise ConfigError(
             f"join needs one milestone fewer than its {len(schedules)} schedules, not {milestones}"
         )
     if any(later < earlier for earlier, later in itertools.pairwise([0, *milestones])):
-        raise ValueError(f"milestones must rise from 0, and {milestones} do not")
+        raise ConfigError(f"milestones must rise from 0, and {milestones} do not")
     first, *rest = [part if callable(part) else constant(part) for part in schedules]
     later = list(zip(milestones, rest, strict=True))
 

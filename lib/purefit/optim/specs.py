@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from purefit.errors import ConfigError, WrongTypeError
 from purefit.optim import optimizers, twins
 from purefit.optim.base import Optimizer
 
@@ -49,7 +50,7 @@ def resolve(
         return _from_instance(spec, named_parameters, allow_stepped)
     if hasattr(spec, "init") and hasattr(spec, "update"):
         return spec
-    raise TypeError(
+    raise WrongTypeError(
         "an optimizer must be a name, a dict of a name and options, a pf.optim.Optimizer "
         f"or a torch.optim instance, not {spec!r}" + ("; call it to make one" if callable(spec) else "")
     )
@@ -58,10 +59,10 @@ def resolve(
 def _from_options(options: dict[str, Any]) -> Optimizer:
     keys = [key for key in ("name", "optim") if key in options]
     if len(keys) != 1:
-        raise ValueError(f"an optimizer's dict needs either 'name' or 'optim', and has {list(options)}")
+        raise ConfigError(f"an optimizer's dict needs either 'name' or 'optim', and has {list(options)}")
     name = options.pop(keys[0])
     if not isinstance(name, str) or name.lower() not in _BY_NAME:
-        raise ValueError(f"no optimizer is called {name!r}; there are {', '.join(_BY_NAME)}")
+        raise ConfigError(f"no optimizer is called {name!r}; there are {', '.join(_BY_NAME)}")
     return twins.build(name.lower(), _BY_NAME[name.lower()], options)
 
 
@@ -71,14 +72,16 @@ def _from_instance(
     name = type(optimizer).__name__
     twins.twin_of(optimizer)  # first, since the checks below know only these classes
     if named_parameters is None:
-        raise TypeError(f"taking over a torch.optim.{name} needs named_parameters, to find its groups' paths")
+        raise WrongTypeError(
+            f"taking over a torch.optim.{name} needs named_parameters, to find its groups' paths"
+        )
     if twins.has_scheduler(optimizer):
-        raise ValueError(
+        raise ConfigError(
             f"the {name} has a learning-rate scheduler, whose schedule would be lost; pass a pf.optim "
             "optimizer with a schedule as its learning rate, or use pf.optim.reduce_on_plateau"
         )
     if not allow_stepped and any(twins.has_stepped(entry) for entry in optimizer.state.values()):
-        raise ValueError(
+        raise ConfigError(
             f"the {name} has already stepped, and its state would be lost; pass a fresh one, or use "
             "pf.optim.resolve(..., allow_stepped=True) and pf.optim.state_from_torch"
         )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from purefit import tree
+from purefit.errors import ConfigError
 from purefit.optim import twins
 from purefit.optim.base import State
 from purefit.optim.groups import Routes
@@ -38,7 +39,7 @@ def _locate(
     paths = tree.flatten(_fresh_state(optimizer, named_parameters, lambda x: x.to("meta"))).keys()
     found = [node for node in _nodes(opt_state) if tree.flatten(node).keys() == paths]
     if len(found) != 1:
-        raise ValueError(
+        raise ConfigError(
             f"opt_state must hold one state with the class, options and groups of this "
             f"{type(optimizer).__name__}, and holds {len(found)}; make it with pf.optim.resolve"
         )
@@ -104,7 +105,7 @@ def _fill(rule: State, entries: dict[str, dict[str, Any]], names: dict[str, str]
             slot = rule[name][path] if isinstance(rule[name], dict) else rule[name]
             saved = entry.get(names[name])
             if saved is None or saved.shape != slot.shape:
-                raise ValueError(
+                raise ConfigError(
                     f"torch's state of {path!r} has no {names[name]!r} of shape {list(slot.shape)}"
                 )
             slot.copy_(saved.detach())
@@ -128,7 +129,7 @@ def state_from_torch(
         counts = {int(entry["step"]): path for path, entry in entries.items() if "step" in entry}
         if len(counts) > 1:
             found = ", ".join(f"{path!r} {count}" for count, path in counts.items())
-            raise ValueError(
+            raise ConfigError(
                 f"the parameters of group {index} have had different numbers of updates ({found}), "
                 "and purefit keeps one count a group; put them in groups of their own"
             )

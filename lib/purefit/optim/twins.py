@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from purefit import tree
+from purefit.errors import ConfigError, WrongTypeError
 from purefit.optim import optimizers
 from purefit.optim.base import Optimizer, chain
 from purefit.optim.groups import by_path
@@ -47,11 +48,11 @@ _IGNORED = ("foreach", "fused", "capturable", "differentiable")
 def build(name: str, make: Callable[..., Optimizer], options: Mapping[str, Any]) -> Optimizer:
     """Call `make` with options as torch spells them."""
     if "lr" in options and "learning_rate" in options:
-        raise ValueError(f"{name} was given both 'lr' and 'learning_rate'; keep one")
+        raise ConfigError(f"{name} was given both 'lr' and 'learning_rate'; keep one")
     ours = {"learning_rate" if key == "lr" else key: x for key, x in options.items() if key not in _IGNORED}
     known = [*inspect.signature(make).parameters, "maximize"]
     if unknown := [key for key in ours if key not in known]:
-        raise ValueError(f"purefit's {name} has no option {unknown}; it has {known}")
+        raise ConfigError(f"purefit's {name} has no option {unknown}; it has {known}")
     maximize = ours.pop("maximize", False)
     return chain(negate(), make(**ours)) if maximize else make(**ours)
 
@@ -61,11 +62,11 @@ def twin_of(optimizer: torch.optim.Optimizer) -> Twin:
     if kind in TWINS:
         return TWINS[kind]
     if parent := next((base for base in kind.__mro__ if base in TWINS), None):
-        raise TypeError(
+        raise WrongTypeError(
             f"{kind.__name__} is a subclass of torch.optim.{parent.__name__}, and may step differently; "
             "pass torch's own class, or write the rule with pf.optim.from_rule"
         )
-    raise TypeError(
+    raise WrongTypeError(
         f"purefit has no {kind.__name__}; it has {', '.join(twin.__name__ for twin in TWINS)}, "
         "and pf.optim.from_rule to write others"
     )
@@ -98,14 +99,14 @@ def group_members(
             if not parameter.requires_grad:
                 continue
             if id(parameter) not in paths:
-                raise ValueError(
+                raise ConfigError(
                     f"parameter {position} in group {index} of the {type(optimizer).__name__}, of shape "
                     f"{list(parameter.shape)}, is not among the module's trainable parameters; "
                     "was the optimizer made for another module, or before this one was copied?"
                 )
             members.setdefault(index, {})[paths[id(parameter)]] = parameter
     if not members:
-        raise ValueError(f"the {type(optimizer).__name__} has no parameter that requires a gradient")
+        raise ConfigError(f"the {type(optimizer).__name__} has no parameter that requires a gradient")
     return members
 
 

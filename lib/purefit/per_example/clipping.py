@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from purefit import random, stages, tree
-from purefit.errors import ConfigError
+from purefit.errors import ConfigError, WrongTypeError
 from purefit.gradients import GradFn, gradient
 from purefit.losses import Kept, Loss, LossFn, Sums, free_name
 from purefit.per_example import chunks
@@ -115,7 +115,9 @@ def add_noise(grad_fn: GradFn, std: Setting) -> GradFn:
     def noisy(params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
         result = grad_fn(params, buffers, batch, key)
         if isinstance(result, (Loss, Tensor)):
-            raise TypeError("add_noise takes a gradient function: pass pf.per_example.clipped(loss_fn, ...)")
+            raise WrongTypeError(
+                "add_noise takes a gradient function: pass pf.per_example.clipped(loss_fn, ...)"
+            )
         grads, loss = result
         return stages.call(_noised, grads, std(buffers) if callable(std) else std, key), loss
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from purefit import optim, seeding, tree
-from purefit.errors import ConfigError
+from purefit.errors import ConfigError, OutOfRangeError
 from purefit.module import Model, as_model
 from purefit.optim import Optimizer
 from purefit.optim.lookup import rule_states
@@ -171,5 +171,5 @@ def select(states: Tree, which: Iterable[int] | Iterable[bool] | Tensor) -> Tree
 
 def _checked(index: Any, count: int) -> int:
     if not -count <= (place := operator.index(index)) < count:
-        raise IndexError(f"there is no member {place} in a sweep of {count}")
+        raise OutOfRangeError(f"there is no member {place} in a sweep of {count}")
     return place

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from purefit.errors import ConfigError
+from purefit.errors import ConfigError, OutOfRangeError
 
 
 def history(rows: Iterable[Mapping[str, Any]], index: int | Tensor) -> list[dict[str, Any]]:
@@ -25,7 +25,7 @@ def history(rows: Iterable[Mapping[str, Any]], index: int | Tensor) -> list[dict
         if count is None:
             raise ConfigError(f"this is no sweep's history: none of {list(row)} has a value for each member")
         if not -count <= place < count:
-            raise IndexError(f"there is no member {place} in a sweep of {count}")
+            raise OutOfRangeError(f"there is no member {place} in a sweep of {count}")
         return {name: x[place] if isinstance(x, list) else x for name, x in row.items()}
 
     return [own(row) for row in rows]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from purefit import nested, tree
-from purefit.errors import ConfigError, DataError
+from purefit.errors import ConfigError, DataError, WrongTypeError
 from purefit.sweep.members import size
 from purefit.tree import Tree
 
@@ -23,7 +23,9 @@ def vmap(fn: Callable[..., Tree], *, separate: bool = False) -> Callable[..., An
     tensor([3., 6.])
     """
     if not callable(fn):
-        raise TypeError(f"pf.sweep.vmap takes a function, such as a train step, not a {type(fn).__name__}")
+        raise WrongTypeError(
+            f"pf.sweep.vmap takes a function, such as a train step, not a {type(fn).__name__}"
+        )
 
     def swept(states: Tree, *args: Any) -> Any:
         # Paths cannot be traced. A trace fails on the same faults, and `jit` then comes here eagerly.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from purefit import data
-from purefit.errors import ConfigError
+from purefit.errors import ConfigError, DataError
 
 PAD, BOS, EOS = 0, 1, 2
 
@@ -88,7 +88,7 @@ def pack(sizes: np.ndarray, lengths: tuple[int, int]) -> Layout:
     """
     room = np.array(lengths)
     if (sizes > room).any():
-        raise ValueError(f"an item of size {sizes[(sizes > room).any(1)][0].tolist()} exceeds {lengths}")
+        raise DataError(f"an item of size {sizes[(sizes > room).any(1)][0].tolist()} exceeds {lengths}")
     codes = sizes[:, 0].astype(np.int64) * (room[1] + 1) + sizes[:, 1]
     by_kind = np.argsort(codes, kind="stable")
     _, firsts, left = np.unique(codes[by_kind], return_index=True, return_counts=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from purefit import heap, random, tree
-from purefit.errors import ConfigError, require_positive
+from purefit.errors import ConfigError, WrongTypeError, require_positive
 from purefit.nn import Params, products
 from purefit.translation import decoding, packing, search, threads
 from purefit.translation.config import MAX_BEAM, TrainConfig, check_search
@@ -66,7 +66,7 @@ class Translator:
             read_ahead: So many lines are sorted by length, to make full batches.
         """
         if isinstance(lines, str):
-            raise TypeError("expected a list or another iterable of lines, not one string")
+            raise WrongTypeError("expected a list or another iterable of lines, not one string")
         if (seed is None and temperature != 1) or (
             seed is not None and (beam, length_penalty) != (None, None)
         ):
