@@ -184,8 +184,74 @@ def test_noise_has_its_scale_and_is_drawn_once_an_update():
     assert_identical(noise_of(lambda fn: fn, list(torch.ones(8).split(3)), around=pf.accumulate), noise)
 
 
+class Doubled:
+    def __init__(self, grad_fn):
+        self.grad_fn = grad_fn
+
+    def __getattr__(self, name):
+        return getattr(self.grad_fn, name)
+
+    def __call__(self, *arguments):
+        return doubled(self.grad_fn, *arguments)
+
+
+def doubled(grad_fn, *arguments):
+    grads, loss = grad_fn(*arguments)
+    return pf.tree.map(lambda grad: 2 * grad, grads), pf.Loss(loss.total, loss.weight)
+
+
+WRAPPERS = {
+    "wraps": lambda fn: functools.wraps(fn)(lambda *arguments: doubled(fn, *arguments)),
+    "lambda": lambda fn: lambda *arguments: doubled(fn, *arguments),
+    "partial": lambda fn: functools.partial(doubled, fn),
+    "object": Doubled,
+}
+
+
+@pytest.mark.parametrize(
+    "run", [lambda fn: fn, functools.partial(pf.jit, backend="eager")], ids=["eager", "jit"]
+)
+@pytest.mark.parametrize("wrapper", WRAPPERS.values(), ids=WRAPPERS)
+def test_noise_that_a_wrapper_hides_from_accumulate_is_refused_and_the_remedy_works(wrapper, run):
+    clipped, add_noise = pf.per_example.clipped(squared_error, 1.0), pf.per_example.add_noise
+    with pytest.raises(pf.ConfigError, match=r"several draws.*Put add_noise outside pf.accumulate"):
+        run(pf.accumulate(wrapper(add_noise(clipped, 3.0))))(PARAMS, {}, [examples(2)] * 2, KEY)
+    whole = pf.tree.map(lambda *parts: torch.cat(parts), examples(2), examples(2))
+    found = run(wrapper(add_noise(pf.accumulate(clipped), 3.0)))(PARAMS, {}, [examples(2)] * 2, KEY)[0]
+    assert_close(found, doubled(add_noise(clipped, 3.0), PARAMS, {}, whole, KEY)[0])
+
+
+def test_hidden_noise_is_refused_in_code_that_is_already_compiled_and_in_an_unrolled_loop():
+    noisy = pf.per_example.add_noise(pf.gradient(squared_error), 3.0)
+    jitted, window = pf.jit(noisy, backend="eager"), [examples(2)] * 2
+    expected = jitted(PARAMS, {}, examples(2), KEY)
+    with pytest.raises(pf.ConfigError, match="several draws"):
+        pf.accumulate(jitted)(PARAMS, {}, window, KEY)
+    hidden = pf.accumulate(functools.partial(noisy))
+    mapped = torch.func.vmap(lambda key: hidden(PARAMS, {}, window, key)[0])
+    with pytest.raises(pf.ConfigError, match="several draws"):
+        pf.jit(mapped, backend="eager")(pf.random.split(KEY))
+    assert_identical(jitted(PARAMS, {}, examples(2), KEY), expected)
+
+
+@pytest.mark.parametrize(
+    "run", [lambda fn: fn, functools.partial(pf.jit, backend="eager")], ids=["eager", "jit"]
+)
+def test_a_loss_may_take_a_noisy_step_of_its_own_in_each_micro_batch(run):
+    noisy = pf.per_example.add_noise(pf.gradient(squared_error), 0.1)
+
+    def adapted(params, buffers, batch, key):
+        grads = noisy(params, buffers, batch, key)[0]
+        return squared_error(pf.tree.map(lambda x, grad: x - 0.1 * grad, params, grads), buffers, batch, key)
+
+    grad_fn = pf.gradient(adapted)
+    each = [grad_fn(PARAMS, {}, examples(2), key)[0] for key in pf.random.split(KEY)]
+    found = run(pf.accumulate(grad_fn))(PARAMS, {}, [examples(2)] * 2, KEY)[0]
+    assert_close(found, pf.tree.map(torch.add, *each))
+
+
 RANKS = """
-import torch, purefit as pf
+import functools, pytest, torch, purefit as pf
 from tests.helpers import *
 
 def run(wrap, batch, around=lambda fn: fn):
@@ -198,6 +264,10 @@ assert pf.distributed.world().size == 2
 spread, whole = lambda fn: pf.all_reduce(pf.accumulate(fn)), run(lambda fn: fn, (x, y))
 assert_close(run(spread, share), whole)
 assert_close(run(lambda fn: fn, share, around=spread), whole)
+for hide in (functools.partial, lambda fn: functools.wraps(fn)(lambda *arguments: fn(*arguments))):
+    for outer in (lambda fn: fn, functools.partial(pf.jit, backend="eager")):
+        with pytest.raises(pf.ConfigError, match="Put add_noise outside pf.all_reduce"):
+            run(lambda fn: fn, share[0], around=lambda fn: outer(pf.all_reduce(hide(fn))))
 """
 
 

@@ -1,5 +1,6 @@
 """Gradient functions: `(params, buffers, batch, key) -> (grads, Loss)`, the gradient of `Loss.total`."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -19,6 +20,24 @@ _MicroBatches: TypeAlias = Sequence[Any]
 GradFn: TypeAlias = Callable[[Tree, Tree, Any, Key], _Result]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class OnceAnUpdate:
+    """A gradient function that changes the whole sum of `grad_fn`'s gradients, as noise does.
+
+    `accumulate` and `all_reduce` put themselves inside it. They cannot where a wrapper hides it from them, so
+    a subclass's `__call__` refuses to run while there is a `stages.enclosing_sum`.
+    """
+
+    grad_fn: GradFn
+
+
+def summing_inside(wrap: Callable[[GradFn], GradFn], grad_fn: Any) -> GradFn | None:
+    """`grad_fn` around `wrap` of its own gradient function, if it must run once an update."""
+    if not issubclass(type(grad_fn), OnceAnUpdate):  # a proxy can pass `isinstance`, and would be skipped
+        return None
+    return dataclasses.replace(grad_fn, grad_fn=wrap(grad_fn.grad_fn))
+
+
 def gradient(loss_fn: LossFn, *, differentiable: bool = True) -> GradFn:
     """The gradient function of a loss function. A parameter that the loss never uses gets zeros.
 
@@ -34,6 +53,11 @@ def gradient(loss_fn: LossFn, *, differentiable: bool = True) -> GradFn:
     refused: list[bool] = []
 
     def grad_fn(params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
+        if stages.enclosing_sum():  # steps that the loss itself takes are updates of their own
+            return stages.call_in_sum("", differentiate, params, buffers, batch, key)
+        return differentiate(params, buffers, batch, key)
+
+    def differentiate(params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
         if torch.compiler.is_compiling() or _torch.inside_transform():
             return _by_transform(loss_fn, params, buffers, batch, key)
         # Compiled layers cannot be called from inside torch.func.
@@ -121,8 +145,8 @@ def accumulate(grad_fn: GradFn) -> GradFn:
     micro-batch gets a key of its own and the buffers that the one before it left. One of zero weight adds
     nothing. Under `pf.jit` the loop stays in Python around one compiled micro-step.
     """
-    if hasattr(grad_fn, "wrap_inside"):  # noise is added once an update
-        return grad_fn.wrap_inside(accumulate)
+    if (reordered := summing_inside(accumulate, grad_fn)) is not None:
+        return reordered
 
     def accumulated(params: Tree, buffers: Tree, batch: _MicroBatches, key: Key) -> _Result:
         stages.keep_loop_on_host()
@@ -148,7 +172,7 @@ def accumulate(grad_fn: GradFn) -> GradFn:
 def _micro_step(
     grad_fn: GradFn, summed: Tree, params: Tree, buffers: Tree, batch: Any, key: Key, in_place: bool = False
 ) -> tuple[Tree, Loss]:
-    grads, loss = grad_fn(params, buffers, batch, key)
+    grads, loss = stages.call_in_sum("pf.accumulate", grad_fn, params, buffers, batch, key)
     loss = loss.as_tensors()
     counts = torch.as_tensor(loss.weight) != 0
     if not in_place:

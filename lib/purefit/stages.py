@@ -2,10 +2,11 @@
 
 `jit` compiles a function whole where it can. Where the function loops over micro-batches, cannot be one
 graph, or is compiled by layer, `jit` runs its Python instead and compiles each *stage* that it calls. Outside
-`jit`, nothing here has any effect.
+`jit`, stages are plain calls.
 """
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, ParamSpec, Protocol, TypeVar
@@ -95,3 +96,27 @@ def _report_loop() -> bool:
         return False
     active.met_loop = True
     return True
+
+
+class _Enclosing(threading.local):
+    """Not a `ContextVar`, which Dynamo can neither set in a trace nor guard compiled code by."""
+
+    def __init__(self) -> None:
+        self.sum = ""
+
+
+_enclosing = _Enclosing()
+
+
+def enclosing_sum() -> str:
+    """The name of what will add the caller's gradient to others, through any wrappers; or ""."""
+    return _enclosing.sum
+
+
+def call_in_sum(name: str, fn: Callable[..., Result], *args: Any) -> Result:
+    """`fn(*args)`, during which `enclosing_sum` gives `name`."""
+    outer, _enclosing.sum = _enclosing.sum, name
+    try:
+        return fn(*args)
+    finally:
+        _enclosing.sum = outer

@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 from purefit import random, stages, tree
 from purefit.distributed.world import gather, group_for, world
 from purefit.errors import PurefitError
-from purefit.gradients import GradFn
+from purefit.gradients import GradFn, summing_inside
 from purefit.losses import Kept, Loss
 from purefit.random import Key
 from purefit.tree import Tree
@@ -34,13 +34,15 @@ def all_reduce(grad_fn: GradFn) -> GradFn:
     rank, size = world()
     if size == 1:
         return grad_fn
-    if hasattr(grad_fn, "wrap_inside"):  # noise is added once an update
-        return grad_fn.wrap_inside(all_reduce)
+    if (reordered := summing_inside(all_reduce, grad_fn)) is not None:
+        return reordered
 
     def reduced(params: Tree, buffers: Tree, batch: Any, key: Key) -> tuple[Tree, Loss]:
         stages.keep_loop_on_host()
         batch, counts = without_fillers(batch)
-        grads, loss = grad_fn(params, buffers, batch, random.fold_in(key, rank))
+        grads, loss = stages.call_in_sum(
+            "pf.all_reduce", grad_fn, params, buffers, batch, random.fold_in(key, rank)
+        )
         return _sum_over_ranks(grads, loss.as_tensors(), buffers, counts)
 
     return reduced

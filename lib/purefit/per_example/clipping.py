@@ -4,6 +4,7 @@ These are the mechanics of DP-SGD (Abadi et al., 2016), and give no guarantee of
 for it, batches are not Poisson samples, and the keys are not cryptographic.
 """
 
+import dataclasses
 import math
 import numbers
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from purefit import random, stages, tree
 from purefit.errors import ConfigError, WrongTypeError
-from purefit.gradients import GradFn, gradient
+from purefit.gradients import GradFn, OnceAnUpdate, gradient
 from purefit.losses import Kept, Loss, LossFn, Sums, free_name
 from purefit.per_example import chunks
 from purefit.random import Key
@@ -103,7 +104,8 @@ def add_noise(grad_fn: GradFn, std: Setting) -> GradFn:
     """A gradient function that adds normal noise, drawn from the key, to each element of the summed gradient.
 
     Inside or outside `pf.accumulate` and `pf.all_reduce`, there is one draw an update, the same on every
-    rank. The step divides the noise by the weight, with the rest of the sum.
+    rank. If a wrapper of your own lies between them, it must be outside, and is refused otherwise. The step
+    divides the noise by the weight, with the rest of the sum.
 
     Args:
         grad_fn: Usually from `clipped`. It gets the key unchanged.
@@ -111,18 +113,27 @@ def add_noise(grad_fn: GradFn, std: Setting) -> GradFn:
             multiplier.
     """
     _require_setting("std", std, zero=True)
+    return _Noisy(grad_fn, std)
 
-    def noisy(params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
-        result = grad_fn(params, buffers, batch, key)
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Noisy(OnceAnUpdate):
+    std: Setting
+
+    def __call__(self, params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
+        if around := stages.enclosing_sum():
+            raise ConfigError(
+                f"add_noise is inside a wrapper that is inside {around}, which would sum several draws of "
+                f"noise in each update. Put add_noise outside {around}, as in "
+                f"wrapper(add_noise({around}(grad_fn), std))"
+            )
+        result = self.grad_fn(params, buffers, batch, key)
         if isinstance(result, (Loss, Tensor)):
             raise WrongTypeError(
                 "add_noise takes a gradient function: pass pf.per_example.clipped(loss_fn, ...)"
             )
         grads, loss = result
-        return stages.call(_noised, grads, std(buffers) if callable(std) else std, key), loss
-
-    vars(noisy)["wrap_inside"] = lambda wrapper: add_noise(wrapper(grad_fn), std)
-    return noisy
+        return stages.call(_noised, grads, self.std(buffers) if callable(self.std) else self.std, key), loss
 
 
 def _noised(grads: Tree, std: float | Tensor, key: Key) -> Tree:
