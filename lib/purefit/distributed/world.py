@@ -1,6 +1,5 @@
 """The processes of a job, and what their hosts tell each other."""
 
-import atexit
 import functools
 import os
 import pickle
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import distributed
 
+from purefit.distributed import leaving
 from purefit.errors import PurefitError
 
 Result = TypeVar("Result")
@@ -40,7 +40,7 @@ def _join() -> None:
     store = distributed.PrefixStore(f"purefit/{_attempt(store, rank, size)}", store)
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
-    atexit.register(_leave)
+    leaving.leave_at_exit(store, size, _leave)
 
 
 def _attempt(store: distributed.Store, rank: int, size: int) -> int:
