@@ -250,14 +250,32 @@ def mark_any_length(vector: torch.Tensor) -> None:
     torch._dynamo.maybe_mark_dynamic(vector, 0)
 
 
-def damaged_library(error: Exception) -> Path | None:
-    """The file in Inductor's cache that could not be loaded, if that is what `error` says."""
-    if (found := re.search(r"(/.+?\.so): (file too short|invalid ELF header)", str(error))) is None:
-        return None
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
+class CacheFolders(NamedTuple):
+    root: Path
+    locks: Path
+    headers: Path  # precompiled; they stay in the temporary folder wherever the rest is moved
 
-    path = Path(found[1])
-    return path if path.is_file() and path.is_relative_to(cache_dir()) else None
+
+def cache_folders() -> CacheFolders:
+    """Where Inductor keeps what it builds."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    root = Path(cache_dir())
+    return CacheFolders(root, root / "locks", Path(default_cache_dir(), "precompiled_headers"))
+
+
+def choose_instruction_set() -> None:
+    """Have Inductor test now which vector instructions it can use. It keeps the answer for the process."""
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    pick_vec_isa()
+
+
+def forget_builds() -> None:
+    """Have Inductor look on the disk again for each library. It remembers a build's error otherwise."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    CppPythonBindingsCodeCache.cache.clear()
 
 
 def has_cpp_compiler() -> bool:
@@ -274,15 +292,7 @@ def build_library(source: str) -> Path:
     """Compile C++ as Inductor compiles its own kernels, with their flags, headers and cache."""
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
-    source += '\nextern "C" void kernel() {}'
-    try:
-        entry = CppPythonBindingsCodeCache.load_pybinding([], source)
-    except ImportError as error:
-        if (damaged := damaged_library(error)) is None:
-            raise
-        damaged.unlink()
-        CppPythonBindingsCodeCache.cache.clear()
-        entry = CppPythonBindingsCodeCache.load_pybinding([], source)
+    entry = CppPythonBindingsCodeCache.load_pybinding([], source + '\nextern "C" void kernel() {}')
     return Path(entry.__self__.__file__)
 
 

@@ -1,4 +1,3 @@
-import ctypes
 import gc
 import itertools
 import os
@@ -214,14 +213,3 @@ def test_generated_code_equals_eager_and_repeats_to_the_bit(device, donate, accu
     assert_identical(runs[0][-1], runs[1][-1])
     assert_close(runs[0][-1], runs[2][-1], 1e-9)
     assert_close([logs for _, logs in runs[0][:4]], [logs for _, logs in runs[2][:4]], 1e-9)
-
-
-def test_a_library_that_a_kill_cut_short_is_removed_and_nothing_runs_eagerly(tmp_path, monkeypatch):
-    def backend(graph, inputs):
-        ctypes.CDLL(str(library))
-
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    (library := tmp_path / "kernel.so").touch()
-    with pytest.raises(pf.PurefitError, match="start again"):
-        pf.jit(lambda x: x + 1, backend=backend)(torch.ones(2))
-    assert not library.exists()

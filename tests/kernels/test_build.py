@@ -33,11 +33,12 @@ def test_a_second_process_neither_compiles_nor_imports_the_compiler(home):
     )
 
 
-def test_a_library_that_does_not_load_is_built_again(home, monkeypatch):
+@pytest.mark.parametrize("size", [0, 8192, -1])
+def test_a_library_that_was_cut_short_is_built_again(home, monkeypatch, size):
     assert works()
     [kept] = (home / "purefit").iterdir()
     (other := home / "other" / "hub" / "purefit").mkdir(parents=True)
-    (other / kept.name).write_bytes(b"")
+    (other / kept.name).write_bytes(kept.read_bytes()[:size])
     monkeypatch.setenv("TORCH_HOME", str(other.parents[1]))
     build.library.cache_clear()
     assert works() and (other / kept.name).read_bytes() == kept.read_bytes()
@@ -61,11 +62,21 @@ def test_a_failed_build_says_why_once(home, monkeypatch):
 
 
 def test_a_file_that_a_kill_cut_short_in_inductors_cache_is_built_again(tmp_path):
-    source = f"// {tmp_path} {os.getpid()}"
-    damage = f"_torch.build_library({source!r}).write_bytes(b'')"
-    script = f"import os; from purefit import _torch; {damage}; os._exit(0)"
-    subprocess.run([sys.executable, "-c", script], check=True)
-    assert _torch.build_library(source).stat().st_size > 0
+    """The comment makes the library one that no other test loads."""
+    script = f"""
+import os, torch
+from purefit.kernels import build
+
+build.ELEMENTS[torch.float32] = "float /* {tmp_path} {os.getpid()} */"
+built = build.library("cross_entropy", torch.float32)._name
+assert os.path.getsize(built) > 8192
+os.truncate(built, 8192)
+os._exit(0)
+"""
+    for home in ("first", "second"):
+        subprocess.run(
+            [sys.executable, "-c", script], env=os.environ | {"TORCH_HOME": str(tmp_path / home)}, check=True
+        )
 
 
 def test_traced_tensors_get_plain_code():

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from purefit import _torch, heap, stages, tree
-from purefit.errors import EagerWarning, PurefitError, RecompileError
+from purefit.errors import EagerWarning, RecompileError
 from purefit.jit import passes, replay
 from purefit.jit.determinism import deterministic_kernels
+from purefit.kernels import cache
 
 Result = TypeVar("Result")
 
@@ -36,13 +37,6 @@ class Compiler:
         try:
             with deterministic_kernels() if self._deterministic else nullcontext():
                 yield
-        except Exception as error:
-            if (damaged := _torch.damaged_library(error)) is None:
-                raise
-            damaged.unlink()  # to go on eagerly would change a run's bits
-            raise PurefitError(
-                f"{damaged} was damaged, as a kill during compiling can leave it. It is removed: start again"
-            ) from None
         finally:
             self.consumable = None
             stages.runner.reset(token)
@@ -53,18 +47,17 @@ class Compiler:
         chosen = self._callables[fn]
         if chosen is fn:
             return fn(*args, **kwargs)
-        self.met_loop, grad_mode = False, torch.is_grad_enabled()
+        self.met_loop = False
         try:
-            return chosen(*args, **kwargs)
+            return self._call(chosen, args, kwargs)
         except Exception as error:
-            torch.set_grad_enabled(grad_mode)  # a graph that raises inside `no_grad` leaves it off
             if _torch.is_recompile_limit(error):
                 raise RecompileError(
                     "a jitted function has been compiled for too many different arguments. Pad batches to a "
                     "few fixed shapes, and pass numbers that change as tensors. TORCH_LOGS=recompiles shows "
                     "what changed"
                 ) from error
-            if not _torch.is_compile_failure(error) or _torch.damaged_library(error):
+            if not _torch.is_compile_failure(error):
                 raise
             _torch.enable_saved_tensor_hooks()
             obstacle = None if self.met_loop else _describe(error)
@@ -74,6 +67,19 @@ class Compiler:
             self.report_eager(obstacle)
         self._callables[fn] = fn
         return result
+
+    def _call(self, compiled: Callable[..., Result], args: Any, kwargs: Any, retry: bool = True) -> Result:
+        """A damaged cache gets a second try, since to go on eagerly would change a run's bits."""
+        grad_mode = torch.is_grad_enabled()
+        try:
+            return compiled(*args, **kwargs)
+        except Exception as error:
+            torch.set_grad_enabled(grad_mode)  # a graph that raises inside `no_grad` leaves it off
+            if not (
+                retry and self.generates_code and _torch.is_compile_failure(error) and cache.recover(error)
+            ):
+                raise
+        return self._call(compiled, args, kwargs, retry=False)
 
     def run_rows(self, fn: Callable[..., None], shared: Any, rows: Sequence[Sequence[Tensor]]) -> None:
         """`fn(shared, *row)` for each row of equally large, contiguous tensors, which it gets as vectors.
@@ -105,7 +111,7 @@ class Compiler:
     def _compile(self, fn: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
         options: dict[str, Any] | None = None
         on_gpu = any(isinstance(leaf, Tensor) and leaf.is_cuda for leaf in tree.leaves(arguments))
-        if self.generates_code:
+        if generates_code := self.generates_code:
             if not _torch.has_cpp_compiler():
                 _say_no_compiler()
                 return fn
@@ -121,6 +127,8 @@ class Compiler:
             }
 
         def jitted(*args: Any, **kwargs: Any) -> Any:
+            if generates_code:
+                _prepare_cache(not on_gpu)
             return fn(*args, **kwargs)
 
         # Dynamo keeps its cache, and its limit on recompiling, on the code object, so each gets its own.
@@ -131,6 +139,13 @@ class Compiler:
             jitted, fullgraph=True, dynamic=False, backend=self._backend, options=options
         )
         return _with_own_outputs(compiled) if on_gpu and not self.by_layer else compiled
+
+
+@_torch.run_while_tracing
+def _prepare_cache(for_cpu: bool) -> bool:
+    """It runs before each compilation, and never in a call that has its code."""
+    cache.prepare(for_cpu=for_cpu)
+    return True
 
 
 def _with_own_outputs(compiled: Callable[..., Any]) -> Callable[..., Any]:

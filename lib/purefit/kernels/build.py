@@ -14,6 +14,8 @@ from torch import Tensor
 
 from purefit import _torch, files
 from purefit.errors import EagerWarning
+from purefit.kernels import cache
+from purefit.kernels.damage import is_damaged
 
 ELEMENTS = {torch.float32: "float", torch.bfloat16: "at::BFloat16"}
 _BUILDING = threading.Lock()
@@ -53,12 +55,13 @@ def library(name: str, dtype: torch.dtype) -> ctypes.CDLL | None:
     digest = hashlib.sha256(repr((source, machine, torch.__version__, sys.version)).encode()).hexdigest()
     # A copy of our own, since even to look into Inductor's cache takes seconds of imports.
     kept = Path(torch.hub.get_dir()).absolute() / "purefit" / f"{name}-{digest[:24]}.so"
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL(str(kept))
+    if not is_damaged(kept):
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(str(kept))
     if not _torch.has_cpp_compiler():
         return None
     try:
-        built = _torch.build_library(source)
+        built = _build(source)
     except (RuntimeError, OSError, ImportError) as error:
         reason = next((line for line in str(error).splitlines() if "error:" in line), repr(error))
         warnings.warn(
@@ -69,3 +72,13 @@ def library(name: str, dtype: torch.dtype) -> ctypes.CDLL | None:
         kept.parent.mkdir(parents=True, exist_ok=True)
         files.write_whole(kept, built.read_bytes())
     return ctypes.CDLL(str(built))
+
+
+def _build(source: str) -> Path:
+    cache.prepare()
+    try:
+        return _torch.build_library(source)
+    except (RuntimeError, OSError, ImportError) as error:
+        if not cache.recover(error):
+            raise
+    return _torch.build_library(source)
