@@ -2,8 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 DATA ?= $(PUREFIT_DATA)
+OLDEST ?= build/oldest
+# Between them they use every dependency. Some others compare with packages that need newer ones.
+OLDEST_TESTS := tests/checkpoint tests/data/test_kinds.py tests/hooks tests/loop/test_progress.py \
+	tests/test_cli.py tests/test_tree.py $(addprefix tests/translation/test_,cache.py export.py scores.py tokenizer.py)
 
-.PHONY: demo test lint api bench bench-gpu
+.PHONY: demo test test-oldest lint api bench bench-gpu
 
 demo: .venv/.demo
 	$(BIN)/python experiments/digits.py
@@ -11,6 +15,14 @@ demo: .venv/.demo
 # Two processes share the cores, so torch's idle threads must sleep and not spin.
 test: .venv/.dev
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# The tests on the lower bounds in pyproject.toml, but for torch's. These packages hide those in .venv,
+# whose pytest plugins may then not load.
+test-oldest: .venv/.dev
+	$(BIN)/pip install --upgrade --target $(OLDEST) \
+		$$(sed -nE 's/.*"([a-z0-9_-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml | grep -vE '^(hatchling|torch)=')
+	PYTHONPATH=$(abspath $(OLDEST)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/python -m pytest -m "not inductor" $(or $(TESTS),$(OLDEST_TESTS))
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
