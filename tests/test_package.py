@@ -1,7 +1,13 @@
-"""A plain install needs none of the extras, and a feature that needs one says what to install."""
+"""purefit runs without its extras, and without being installed at all."""
 
+import os
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
+
+import purefit as pf
+from purefit.version import VERSION
 
 # A None in `sys.modules` makes that import fail, as if the package were not installed.
 WITHOUT_EXTRAS = """
@@ -45,3 +51,31 @@ def test_every_module_imports_and_fit_runs_without_the_extras(tmp_path):
     assert done.stdout.splitlines() == [
         f"this needs purefit's {extra!r} extra: pip install {package}" for extra, package in needs
     ]
+
+
+NOT_INSTALLED = """
+import importlib.metadata, torch, purefit as pf
+
+assert not list(importlib.metadata.distributions(name="purefit"))
+data = torch.ones(4, 2), torch.ones(4)
+run = pf.fit(torch.nn.Linear(2, 1), "adam", "mse", data, epochs=1, run_dir="run", progress=False)
+print(int(run.state.step))
+"""
+
+
+def test_it_runs_from_pythonpath_without_being_installed(tmp_path):
+    (packages := tmp_path / "packages").mkdir()
+    (packages / "purefit").symlink_to(Path(pf.__file__).parent)
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if "purefit" not in path.name:
+            (packages / path.name).symlink_to(path)
+
+    def run(*arguments):
+        command, settings = [sys.executable, "-S", *arguments], os.environ | {"PYTHONPATH": str(packages)}
+        done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    assert VERSION in run("-m", "purefit", "--version")
+    assert run("-c", NOT_INSTALLED) == "1\n"
+    assert pf.checkpoint.steps(tmp_path / "run") == [1]
