@@ -9,8 +9,9 @@ from typing import Any, Literal, TypeAlias
 from purefit.errors import ConfigError
 
 MAX_BEAM = 1024
+MAX_CHARACTERS = 100_000  # in a line of a corpus, or one to translate
 
-Tokenize: TypeAlias = Literal["13a", "none", "intl", "zh", "char"]
+Tokenize: TypeAlias = Literal["auto", "13a", "none", "intl", "zh", "char"]
 
 
 def check_search(beam: int, length_penalty: float) -> None:
@@ -85,8 +86,8 @@ class TrainConfig:
     """The run's default for translating."""
     length_penalty: float = 0.6
     """The run's default for translating."""
-    tokenize: Tokenize = "13a"
-    """How BLEU splits words: none for tokenised text, zh or char for scripts without spaces."""
+    tokenize: Tokenize = "auto"
+    """How BLEU splits words: auto suits the script of the references, and none is for tokenised text."""
     seed: int = 0
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """auto takes bf16 where the device has instructions for it, and a resumed run keeps its own."""

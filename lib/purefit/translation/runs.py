@@ -22,6 +22,7 @@ from purefit.translation.translator import Translator
 TOKENIZER = "tokenizer.json"
 _SECTION = "translation"
 _FREE = ("steps", "micro_batch_tokens", "valid_every", "keep", "dataset")  # a resumed run may change these
+_CHOSE_13A = "tokenize_was_chosen"
 
 
 def _digest(text: str) -> str:
@@ -32,6 +33,11 @@ def _recorded(run_dir: Directory) -> dict[str, Any]:
     if (recorded := run_folder.read_record(run_dir).get(_SECTION)) is None:
         raise RunFolderError(f"{run_dir} is not a folder that `purefit train` made")
     return recorded
+
+
+def _may_be_default(recorded: dict[str, Any]) -> bool:
+    """Up to 0.3.0, a run recorded BLEU's tokenizer as "13a" whether or not the user had chosen it."""
+    return recorded.get("config", {}).get("tokenize") == "13a" and _CHOSE_13A not in recorded
 
 
 def has_started(folder: Path) -> bool:
@@ -56,6 +62,10 @@ def claim(
         "tokenizer": _digest(tokenizer.definition),
     }
     identity["init_from"] = init_from or (_recorded(folder).get("init_from") if started else None)
+    if started and _may_be_default(_recorded(folder)) and config.tokenize in ("auto", "13a"):
+        settings["tokenize"] = "13a"
+    elif config.tokenize == "13a":
+        identity[_CHOSE_13A] = True
     run_folder.require_same(folder, _SECTION, identity)
     if not started:
         files.write_whole(folder / TOKENIZER, tokenizer.definition.encode())
@@ -67,6 +77,8 @@ def read_config(run_dir: Directory) -> TrainConfig:
     try:
         settings = recorded["config"]
         nested = {"model": ModelConfig(**settings["model"]), "languages": tuple(settings["languages"])}
+        if _may_be_default(recorded):
+            settings["tokenize"] = "auto"
         return TrainConfig(**{**settings, **nested}, steps=1)
     except (KeyError, TypeError) as error:
         raise RunFolderError(

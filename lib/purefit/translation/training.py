@@ -109,7 +109,7 @@ def train(
         config, definition = pf.distributed.on_main(claim)
         tokenizer = Tokenizer(definition)
         config, progress = runs.with_vocabulary(config, tokenizer), pf.Progress(config.steps, "tokens")
-        validation = Validation(valid_texts, config, tokenizer, progress.say) if valid_texts else None
+        validation = Validation(valid_texts, config, tokenizer, folder, progress.say) if valid_texts else None
         pairs = stored.pairs(tokenizer, config.max_length)
         batches = _batches(config, pairs, report)
         source, target = tokenizer.decode(list(pairs[0]))

@@ -1,16 +1,18 @@
 """Scoring a model while it trains, and remembering the best."""
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import purefit as pf
-from purefit.errors import DataError
+from purefit.errors import CheckpointError, DataError
 from purefit.loop import Supervisor
-from purefit.translation import cache, packing, scores, transformer
+from purefit.translation import cache, packing, runs, scores, transformer
 from purefit.translation.config import TrainConfig
 from purefit.translation.packing import EOS, PAD
 from purefit.translation.tokenizer import Tokenizer
@@ -27,11 +29,14 @@ class Validation(Supervisor):
         texts: Sequence[tuple[str, str]],
         config: TrainConfig,
         tokenizer: Tokenizer,
+        run_dir: Path,
         say: Callable[[str], None],
     ) -> None:
         self._config, self._tokenizer, self._say = config, tokenizer, say
+        self._run_dir = run_dir
         self._sources, self._references = zip(*texts, strict=True)
-        self._best_bleu = -math.inf
+        self._tokenize = scores.choose_tokenizer(self._references, config.tokenize)
+        self._best_bleu, self._best_tokenize = -math.inf, self._tokenize
         # Teacher forcing leaves out what training would. Real translation takes every line.
         usable = [
             (list(cache.usable_pairs(tokenizer, [text], config.max_length, Counter())), text)
@@ -44,13 +49,22 @@ class Validation(Supervisor):
             raise DataError(
                 f"every validation pair is blank, or longer than max_length ({config.max_length} tokens)"
             )
+        if scores.are_too_short(self._references, self._tokenize) and pf.distributed.is_main():
+            warnings.warn(
+                "validation BLEU will be 0, and the newest checkpoint will count as the best: BLEU counts "
+                f"runs of 4 tokens, and with the tokenizer {self._tokenize} no reference is that long",
+                stacklevel=1,
+            )
 
     def begin(self, state: Any, done: int, saved: Any) -> None:
         if saved is not None:
             self.best_step, self._best_bleu = saved["best_step"], saved["best_bleu"]
+            # Up to 0.3.0 the tokenizer was not saved, and "13a" was the default.
+            earlier = "13a" if self._config.tokenize == "auto" else self._config.tokenize
+            self._best_tokenize = saved.get("tokenize", earlier)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_step": self.best_step, "best_bleu": self._best_bleu}
+        return {"best_step": self.best_step, "best_bleu": self._best_bleu, "tokenize": self._best_tokenize}
 
     def advance(self, step: Any, state: Any, item: Any, number: int) -> tuple[Any, Any, Any]:
         state, logs, row = super().advance(step, state, item, number)
@@ -60,9 +74,27 @@ class Validation(Supervisor):
         values = pf.distributed.on_main(
             lambda: self._measure(pf.optim.averaged_params(state.opt_state), number)
         )
+        if self._best_tokenize != self._tokenize:
+            self._best_bleu = pf.distributed.on_main(lambda: self._score_best_again(state))
+            self._best_tokenize = self._tokenize
         if values["val_bleu"] >= self._best_bleu:
             self.best_step, self._best_bleu = number, values["val_bleu"]
         return state, logs, lambda: {**row(), **values}
+
+    def _score_best_again(self, state: Any) -> float:
+        """Scores by two tokenizers cannot be compared, so the best checkpoint gets one by today's."""
+        if self.best_step is None:
+            return -math.inf
+        try:
+            best = runs.load(self._run_dir, self.best_step, device=state.params["embedding"].device)
+        except CheckpointError:  # it was removed or damaged, so it cannot stay the best
+            return -math.inf
+        value = scores.bleu(best.translate(self._sources, beam=1), self._references, self._tokenize)
+        self._say(
+            f"BLEU now splits words by {self._tokenize}, not {self._best_tokenize}; "
+            f"the best checkpoint so far, step {self.best_step:,}, scores {value:.2f}"
+        )
+        return value
 
     def _measure(self, params: Any, number: int) -> dict[str, float]:
         loss, guesses = self._teacher_forced(params)
@@ -71,9 +103,9 @@ class Validation(Supervisor):
             "val_loss": loss,
             "val_perplexity": float(torch.tensor(loss, dtype=torch.float64).exp()),
             "val_forced_bleu": scores.bleu(
-                guesses, [reference for _, reference in self._forced], self._config.tokenize
+                guesses, [reference for _, reference in self._forced], self._tokenize
             ),
-            "val_bleu": scores.bleu(translations, self._references, self._config.tokenize),
+            "val_bleu": scores.bleu(translations, self._references, self._tokenize),
         }
         self._say(f"step {number:,}  " + "  ".join(f"{name} {value:.2f}" for name, value in values.items()))
         sample = next(place for place, source in enumerate(self._sources) if source.strip())
