@@ -19,6 +19,7 @@ import purefit as pf
 from purefit import cli, translation
 from purefit.cli.options import COMMANDS
 from purefit.translation import datasets, packing, scores, transformer
+from purefit.translation.validation import Validation
 from tests.helpers import assert_close, assert_identical
 
 WORDS = {"dog": "Hund", "cat": "Katze", "runs": "läuft", "red": "rot", "big": "groß", "here": "hier"}
@@ -407,3 +408,178 @@ def test_the_version_does_not_wait_for_torch():
     shown = subprocess.run(command, capture_output=True, text=True, check=True)
     assert shown.stdout.startswith("purefit 0.")
     assert " torch\n" not in shown.stderr
+
+
+def marked_up(lines):
+    segments = "".join(f'<seg id="{number}"> {line} </seg>\n' for number, line in enumerate(lines, 1))
+    return (
+        f'<mteval>\n<refset>\n<doc docid="1">\n<title>Pets</title>\n{segments}</doc>\n</refset>\n</mteval>\n'
+    )
+
+
+def as_wmt_xml(sources, *references):
+    versions = [("src", "en", sources), *(("ref", "de", lines) for lines in references)]
+    body = "".join(
+        f'<{tag} lang="{language}"><p>'
+        + "".join(f'<seg id="{number}">{line}</seg>' for number, line in enumerate(lines, 1))
+        + f"</p></{tag}>"
+        for tag, language, lines in versions
+    )
+    return f'<dataset id="pets"><doc id="1">{body}</doc></dataset>'
+
+
+@pytest.fixture
+def evaluate(run_dir, tmp_path, capsys):
+    """Write files from their names and contents, and give the status and what was shown."""
+
+    def evaluate(files, *flags):
+        for name, content in files.items():
+            (tmp_path / name).write_text(content, "utf-8")
+        status = cli.main(["evaluate", str(run_dir), *(str(tmp_path / name) for name in files), *flags])
+        return status, *capsys.readouterr()
+
+    return evaluate
+
+
+SOURCES = ["big red dog runs.", "red cat runs here."]
+REFERENCES = [["groß rot Hund rennt.", "rot Katze läuft hier."], ["groß rot Hund läuft da.", "Katze da."]]
+
+
+def test_every_form_of_a_test_set_gets_the_same_scores(evaluate):
+    sides = dict(zip("abc", [SOURCES, *REFERENCES], strict=True))
+    expected = evaluate({name: "\n".join(lines) for name, lines in sides.items()})
+    assert expected[0] == 0 and "nrefs:2" in expected[1]
+    assert (
+        expected[2]
+        == "2 sentences, 2 references\nthe first pair: big red dog runs. -> groß rot Hund rennt.\n"
+    )
+    assert evaluate({name: marked_up(lines) for name, lines in sides.items()}) == expected
+    assert evaluate({"all.xml": as_wmt_xml(SOURCES, *REFERENCES)}) == expected
+    assert evaluate({f"{n}.xml": as_wmt_xml(SOURCES, x) for n, x in enumerate(REFERENCES)}) == expected
+
+
+def test_evaluate_shows_what_it_scores(evaluate):
+    status, _, said = evaluate({"a.tsv": "dog\x1b[2J.\tHund.\ncat.\t\n", "b.tsv": "red dog.\trot Hund.\n"})
+    assert status == 0 and "the first pair: dog\\x1b[2J. -> Hund." in said
+    assert "3 sentences, 1 reference\n" in said and "1 of 3 pairs have a blank side" in said
+    assert "BLEU is 0 however good" in evaluate({"a.tsv": "cat.\tKatze.\n"})[2]
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "message"),
+    [
+        ({"en": "dog, cat.\n", "de": "Hund, Katze.\n"}, ["--spreadsheet"], "leave --spreadsheet out"),
+        ({"a.tsv": "dog.\tHund.\n", "de": "Hund.\n"}, [], "a.tsv is a table, so give it alone"),
+        ({"a": "dog.\tHund.\ncat.\tKatze.\n", "de": "Hund.\nKatze.\n"}, [], "a tab in most lines"),
+        ({"a.csv": 'red.;rot.\n"dog.;Hund.\ncat.";Katze.\n'}, [], "lines 2 to 3"),
+        ({"en": "dog.\n", "de": "Hund.\n", "more": "<refs><r>Hund.</r></refs>"}, [], "the markup <refs>"),
+        ({"en": "dog.\n", "de": "Hund.\n", "more": marked_up("ab")}, [], "more has 2"),
+        ({"en": "dog.\rcat.\r\n", "de": "Hund.\rKatze.\r\n"}, [], "carriage returns"),
+    ],
+)
+def test_evaluate_never_scores_a_part_or_a_misreading_of_a_test_set(evaluate, files, flags, message):
+    status, shown, said = evaluate(files, *flags)
+    assert (status, shown) == (1, "") and message in said
+
+
+def test_both_readings_of_quotes_have_a_flag(evaluate):
+    files = {"a.tsv": '"dog, cat."\t"Hund, Katze."\n'}
+    assert evaluate(files)[0] == 1
+    assert "pair: dog, cat. ->" in evaluate(files, "--spreadsheet")[2]
+    assert 'pair: "dog, cat." ->' in evaluate(files, "--literal-quotes")[2]
+
+
+def test_translate_takes_the_segments_of_markup(translate):
+    expected = translate("\n".join(SOURCES))
+    assert translate(marked_up(SOURCES)) == translate(as_wmt_xml(SOURCES)) == expected
+    assert translate(as_wmt_xml(SOURCES).replace('"en"', '"fr"'), "--languages", "fr", "de") == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "shown", "message"),
+    [
+        (
+            b"cat.\ndog.\n" + b"red " * 2_500_000,
+            "Katze.\nHund.\n",
+            "line 3, is longer than the limit of 100,000",
+        ),
+        (b"cat.\n\xe4\n", "Katze.\n", "line 2, is not UTF-8"),
+        (b"<!DOCTYPE html>\n<html>cat.</html>\n", "", "the markup <html>"),
+    ],
+    ids=["long", "latin", "html"],
+)
+def test_a_refused_line_costs_no_earlier_result(run_dir, monkeypatch, capsys, content, shown, message):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(file := io.BytesIO(content)))
+    assert cli.main(["translate", str(run_dir)]) == 1
+    found = capsys.readouterr()
+    assert found.out == shown and message in found.err and file.tell() < 600_000
+
+
+def test_the_limit_on_a_line_holds_in_python(run_dir):
+    translator, longest = translation.load(run_dir), "cat.".ljust(100_000)
+    results = translator.stream([longest, longest + " "])
+    assert next(results)[0].text == "Katze."
+    with pytest.raises(pf.DataError, match="line 2 is longer than the limit of 100,000"):
+        next(results)
+    with pytest.raises(pf.DataError, match="line 2 is longer"):
+        translator.translate(["cat.", "dog. " * 2_000_000])
+
+
+def test_long_lines_are_not_read_a_thousand_ahead(run_dir):
+    read = itertools.count()
+    next(translation.load(run_dir).stream("cat.".ljust(100_000) for _ in read))
+    assert next(read) == 10
+
+
+@pytest.fixture(scope="module")
+def chinese(tmp_path_factory):
+    """A run into Chinese, and the command that made it, less --run-dir."""
+    folder = tmp_path_factory.mktemp("chinese")
+    (pairs := folder / "pairs.tsv").write_text(
+        "A dog runs.\t狗在公园里跑。\nA cat sleeps.\t猫在家里睡觉。\n", "utf-8"
+    )
+    command = f"train {TINY} --no-compile --precision fp32 --warmup-steps 10 --learning-rate 0.01"
+    command = [*command.split(), "--valid-every", "30", "--train", str(pairs), "--valid", str(pairs)]
+    assert cli.main([*command, "--steps", "60", "--run-dir", str(folder / "run")]) == 0
+    return folder / "run", pairs, command
+
+
+def test_a_chinese_run_validates_and_scores_by_characters(chinese, capsys):
+    run, pairs, command = chinese
+    assert pf.read_history(run)[-1]["val_bleu"] == pytest.approx(100)
+    for arguments in ([*command, "--steps", "60", "--run-dir", str(run)], ["evaluate", str(run), str(pairs)]):
+        assert cli.main(arguments) == 0
+        assert "BLEU 100.00  nrefs:1|case:mixed|eff:no|tok:zh" in capsys.readouterr().out
+    assert cli.main(["evaluate", str(run), str(pairs), "--tokenize", "13a"]) == 0
+    assert "BLEU 0.00  nrefs:1|case:mixed|eff:no|tok:13a" in capsys.readouterr().out
+
+
+def test_a_tokenizer_that_the_user_chose_stays_the_runs_own(chinese, tmp_path, capsys):
+    _, pairs, command = chinese
+    command = [*command, "--steps", "1", "--run-dir", str(tmp_path)]
+    assert cli.main([*command, "--tokenize", "13a"]) == cli.main([*command, "--tokenize", "13a"]) == 0
+    assert "validation BLEU will be 0" in capsys.readouterr().err
+    assert cli.main(["evaluate", str(tmp_path), str(pairs)]) == 0
+    assert "tok:13a" in capsys.readouterr().out
+    assert cli.main(command) == 1
+
+
+def test_a_chinese_run_of_0_3_0_is_scored_anew_and_keeps_its_best(chinese, tmp_path, monkeypatch, capsys):
+    _, pairs, command = chinese
+    command = [*command, "--run-dir", str(tmp_path)]
+    with monkeypatch.context() as patch:  # 0.3.0 recorded "13a" alone, and saved no tokenizer with the best
+        patch.setattr(Validation, "state_dict", lambda self: {"best_step": self.best_step, "best_bleu": 0.0})
+        assert cli.main([*command, "--steps", "60"]) == 0
+    (record := tmp_path / "run.json").write_text(record.read_text().replace('"auto"', '"13a"'))
+    capsys.readouterr()
+    assert cli.main(["evaluate", str(tmp_path), str(pairs)]) == 0
+    assert "BLEU 100.00" in capsys.readouterr().out
+
+    # The next checkpoint beats the recorded 0, but not the true 100.
+    monkeypatch.setattr(Validation, "_measure", lambda *_: {"val_bleu": 50.0})
+    assert cli.main([*command, "--steps", "61"]) == 0
+    assert "by zh, not 13a; the best checkpoint so far, step 60, scores 100.00" in capsys.readouterr().err
+    assert_identical(translation.load(tmp_path).params, translation.load(tmp_path, 60).params)
+    assert cli.main([*command, "--steps", "62", "--tokenize", "13a"]) == 0
+    assert "by 13a, not zh" in capsys.readouterr().err
+    assert cli.main([*command, "--steps", "63", "--tokenize", "char"]) == 1

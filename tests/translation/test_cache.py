@@ -1,4 +1,5 @@
 import gzip
+import json
 import os
 import time
 
@@ -18,10 +19,10 @@ def encodings(monkeypatch):
     return calls
 
 
-def tokenised(folder, content=None, tokenizer=TOKENIZER, name="corpus.tsv"):
+def tokenised(folder, content=None, tokenizer=TOKENIZER, name="corpus.tsv", **options):
     if content is not None:
         (folder / name).write_bytes(content)
-    return cache.CorpusCache(Corpus([folder / name]), folder / "cache").pairs(tokenizer, 16)
+    return cache.CorpusCache(Corpus([folder / name], **options), folder / "cache").pairs(tokenizer, 16)
 
 
 def test_it_holds_the_usable_pairs_and_counts_the_others(tmp_path, monkeypatch):
@@ -129,7 +130,46 @@ def test_a_tokenizer_is_learnt_once(tmp_path, monkeypatch):
 
 
 def test_a_file_read_as_a_spreadsheet_has_a_cache_of_its_own(tmp_path):
-    plain = tokenised(tmp_path, b'"a, b"\tc\n')
+    plain = tokenised(tmp_path, b'"a, b"\tc\n', literal_quotes=True)
     corpus = Corpus([tmp_path / "corpus.tsv"], spreadsheet=True)
     quoted = cache.CorpusCache(corpus, tmp_path / "cache").pairs(TOKENIZER, 16)
     assert [TOKENIZER.decode(pairs[0])[0] for pairs in (plain, quoted)] == ['"a, b"', "a, b"]
+    with pytest.raises(DataError, match="--literal-quotes"):
+        tokenised(tmp_path)
+
+
+def cache_as_lines_of_text(corpus, folder, monkeypatch):
+    """Fill the cache as 0.3.0 did, which took the lines as they stood and noted no version of its reading."""
+    lines = [path.read_text("utf-8").splitlines() for path in corpus.paths]
+    pairs = list(zip(*lines, strict=True)) if lines[1:] else [line.split("\t") for line in lines[0]]
+    with monkeypatch.context() as patch:
+        patch.setattr(Corpus, "__iter__", lambda self: iter(pairs))
+        old = list(cache.CorpusCache(corpus, folder).pairs(TOKENIZER, 64))
+    [summary] = folder.glob("*/summary.json")
+    summary.write_text(
+        json.dumps({k: v for k, v in json.loads(summary.read_text()).items() if k != "reading"})
+    )
+    return old
+
+
+def test_tokens_of_an_older_reading_are_not_served(tmp_path, monkeypatch):
+    (tmp_path / "en").write_text('<seg id="1">a dog</seg>\n')
+    (tmp_path / "de").write_text('<seg id="1">ein Hund</seg>\n')
+    corpus = Corpus([tmp_path / "en", tmp_path / "de"])
+    assert "<seg" in TOKENIZER.decode(cache_as_lines_of_text(corpus, tmp_path / "a", monkeypatch)[0])[0]
+    [pair] = cache.CorpusCache(corpus, tmp_path / "a").pairs(TOKENIZER, 64)
+    assert TOKENIZER.decode(pair) == ["a dog", "ein Hund"]
+
+    (tmp_path / "quoted.tsv").write_text('"a, b"\tc\n')
+    cache_as_lines_of_text(corpus := Corpus(tmp_path / "quoted.tsv"), tmp_path / "b", monkeypatch)
+    with pytest.raises(DataError, match="--spreadsheet"):
+        cache.CorpusCache(corpus, tmp_path / "b").pairs(TOKENIZER, 64)
+
+
+def test_older_tokens_that_are_still_right_are_checked_once_and_kept(tmp_path, monkeypatch, encodings):
+    (tmp_path / "corpus.tsv").write_text(TEXT, "utf-8")
+    old = cache_as_lines_of_text(corpus := Corpus(tmp_path / "corpus.tsv"), tmp_path / "cache", monkeypatch)
+    monkeypatch.delattr(cache, "_write")
+    for _ in range(2):
+        assert list(cache.CorpusCache(corpus, tmp_path / "cache").pairs(TOKENIZER, 64)) == old
+        assert len(encodings) == 2

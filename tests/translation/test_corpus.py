@@ -167,8 +167,9 @@ def test_a_bad_spreadsheet_is_refused_with_its_place(tmp_path, content, message)
 
 def test_a_spreadsheet_that_is_read_as_plain_tsv_points_to_the_flag(tmp_path):
     (path := tmp_path / "a.tsv").write_bytes(saved_by_a_spreadsheet([('a "b"', "c")]))
-    with pytest.warns(UserWarning, match="--spreadsheet"):
-        assert list(Corpus([path])) == [('"a ""b"""', "c")]
+    with pytest.raises(DataError, match="--spreadsheet"):
+        list(Corpus([path]))
+    assert list(Corpus([path], literal_quotes=True)) == [('"a ""b"""', "c")]
     path.write_bytes(saved_by_a_spreadsheet([("a", "b\nc")]))
     with pytest.raises(DataError, match=r"line 2, .*--spreadsheet"):
         list(Corpus([path]))
@@ -186,9 +187,3 @@ def test_a_header_is_found_below_titles(tmp_path, above, name, separator):
 def test_a_short_first_pair_is_no_header(tmp_path, pair):
     (tmp_path / "a.tsv").write_text("\t".join(pair))
     assert list(Corpus(str(tmp_path / "a.tsv"))) == [pair]
-
-
-def test_quotes_around_every_cell_give_a_warning(tmp_path):
-    (tmp_path / "a.tsv").write_text('"a"\t"b"\n"c"\t"d"\n')
-    with pytest.warns(UserWarning, match="every cell.*--spreadsheet"):
-        assert next(iter(list(Corpus(tmp_path / "a.tsv")))) == ('"a"', '"b"')

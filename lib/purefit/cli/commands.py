@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from rich.console import Console
@@ -15,11 +15,10 @@ from purefit.cli.messages import tell
 from purefit.errors import ConfigError, DataError, require_positive
 from purefit.loop import history, run_folder
 from purefit.text import printable
-from purefit.translation import Corpus, Tokenizer, datasets
+from purefit.translation import Corpus, Tokenizer, datasets, evaluation, sides
 from purefit.translation.config import Tokenize
-from purefit.translation.corpus import parallel_lines
-from purefit.translation.reading import decode_lines, lines
-from purefit.translation.tables import is_table
+from purefit.translation.corpus import holds
+from purefit.translation.reading import Stream, decode_lines, lines
 
 
 def run(name: str, flags: Any) -> None:
@@ -76,12 +75,12 @@ def _train(flags: options.Train) -> None:
 
 def _corpus(paths: list[Path], flags: options.Train) -> Corpus:
     """One --spreadsheet serves --train and --valid, of which either may still be two text files."""
-    texts = len(paths) == 2 and not any(map(is_table, paths))
+    texts = len(paths) == 2 and all(holds(path) == "text" for path in paths)
     if texts and flags.spreadsheet and all(x.is_file() and "\t" in next(lines(x), "") for x in paths):
         raise DataError(
             f"{paths[0]} and {paths[1]} could be SRC and TGT, or two sheets; end the names of sheets in .tsv"
         )
-    return Corpus(paths, flags.config.languages, flags.spreadsheet and not texts)
+    return Corpus(paths, flags.config.languages, flags.spreadsheet and not texts, flags.literal_quotes)
 
 
 def _corpora(flags: options.Train) -> tuple[Corpus, Corpus | None]:
@@ -97,8 +96,11 @@ def _corpora(flags: options.Train) -> tuple[Corpus, Corpus | None]:
 
 
 def _translate(flags: options.Translate) -> None:
-    results = _load(flags, _device(flags)).stream(
-        decode_lines(sys.stdin.buffer, "standard input"),
+    translator, name = _load(flags, _device(flags)), "standard input"
+    file, languages = cast(Stream, sys.stdin.buffer), flags.languages or translator.config.languages
+    results = translator.stream(
+        # Looking for markup takes several lines, and someone who types waits for an answer to each.
+        decode_lines(file, name) if sys.stdin.isatty() else sides.sources(file, name, languages),
         beam=flags.beam,
         length_penalty=flags.length_penalty,
         n_best=1 if flags.n_best is None else flags.n_best,
@@ -113,12 +115,16 @@ def _translate(flags: options.Translate) -> None:
 
 
 def _evaluate(flags: options.Evaluate) -> None:
-    translator, files = _load(flags, _device(flags)), flags.files
-    several = len(files) > 2 and not flags.spreadsheet and not any(map(is_table, files))
-    languages = flags.languages or translator.config.languages
-    if not (rows := list(parallel_lines(files) if several else Corpus(files, languages, flags.spreadsheet))):
-        raise DataError(f"{files[0]} is empty")
-    sources, *references = zip(*rows, strict=True)
+    translator = _load(flags, _device(flags))
+    sources, references = evaluation.read(
+        flags.files,
+        flags.languages or translator.config.languages,
+        spreadsheet=flags.spreadsheet,
+        literal_quotes=flags.literal_quotes,
+    )
+    first = next((place for place, source in enumerate(sources) if source.strip()), 0)
+    tell(f"{len(sources):,} sentences, {len(references)} reference{'s' * (len(references) > 1)}")
+    tell(f"the first pair: {sources[first][:500]} -> {references[0][first][:500]}")
     hypotheses = translator.translate(sources, beam=flags.beam, length_penalty=flags.length_penalty)
     _print_scores(hypotheses, references, flags.tokenize or translator.config.tokenize)
 

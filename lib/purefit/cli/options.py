@@ -16,6 +16,11 @@ Spreadsheet = Annotated[
     tyro.conf.FlagCreatePairsOff,
     tyro.conf.arg(help="Tables are as a spreadsheet saves them, with quoted cells. A .csv always is."),
 ]
+LiteralQuotes = Annotated[
+    bool,
+    tyro.conf.FlagCreatePairsOff,
+    tyro.conf.arg(help="A TSV's quotes are text, even if they stand where a spreadsheet would put them."),
+]
 RunDir = Annotated[Positional[Path], tyro.conf.arg(metavar="DIR", help="The run's folder.")]
 
 
@@ -34,11 +39,12 @@ class Train(OnDevice):
     run_dir: Path
     """Where the tokenizer, settings and checkpoints go."""
     train: Files = None
-    """Two text files with a sentence on each line, or TSV, CSV, JSON Lines or Parquet files. By default,
-    the preset's data set is downloaded."""
+    """A file for each language, as text or in IWSLT's or WMT's markup. Or files with both: TSV, CSV, JSON
+    Lines, Parquet, TMX or WMT's XML. By default, the preset's data set is downloaded."""
     valid: Files = None
     """The same, to score the model on as it trains."""
     spreadsheet: Spreadsheet = False
+    literal_quotes: LiteralQuotes = False
     tokenizer: Path | None = None
     """Your own tokenizer.json. By default, one is learnt from the corpus."""
     init_from: Path | None = None
@@ -69,6 +75,8 @@ class Searching(Loading, OnDevice):
     """1 is greedy search. By default, the run's own."""
     length_penalty: float | None = None
     """Higher favours longer translations. By default, the run's own."""
+    languages: Annotated[tuple[str, str] | None, tyro.conf.arg(metavar="SRC TGT")] = None
+    """The names of the source and the target in a table, TMX or WMT's XML. By default, the run's own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,12 +96,11 @@ class Evaluate(Searching):
     """Translate a file, and score it with sacreBLEU's BLEU and chrF."""
 
     files: Annotated[Positional[list[Path]], tyro.conf.arg(metavar="SRC REF [REF ...]")]
-    """The sentences and their translations, as plain text. Or one table with both."""
+    """The sentences and their translations, as text or in IWSLT's or WMT's markup. Or tables with both."""
     spreadsheet: Spreadsheet = False
-    languages: Annotated[tuple[str, str] | None, tyro.conf.arg(metavar="SRC TGT")] = None
-    """The names of a table's source and target. By default, the run's own."""
+    literal_quotes: LiteralQuotes = False
     tokenize: Tokenize | None = None
-    """How BLEU splits words. By default, the run's own."""
+    """How BLEU splits words. By default as the run chose or, if it did not, as suits the references."""
 
 
 @dataclass(frozen=True, kw_only=True)

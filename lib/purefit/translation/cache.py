@@ -24,6 +24,7 @@ from purefit.translation.packing import Layout, Pair
 from purefit.translation.tokenizer import Tokenizer
 
 _VERSION = 1  # of the files, and of the cleaning and packing behind them
+_READING = 2  # raise it whenever some file gives other pairs than it did, or is refused
 _PAIRS_AT_ONCE = 10_000
 _TOKENS, _SIZES, _SUMMARY = "tokens.bin", "sizes.bin", "summary.json"
 
@@ -88,6 +89,8 @@ class CorpusCache:
         self._inputs = [_VERSION, self._checksums.values, corpus.languages]
         if corpus.spreadsheet:  # only then, so that other caches keep their names
             self._inputs.append("spreadsheet")
+        if corpus.literal_quotes:
+            self._inputs.append("literal_quotes")
 
     def _path(self, *settings: Any) -> Path:
         self._cache_dir.mkdir(parents=True, exist_ok=True)
@@ -98,7 +101,7 @@ class CorpusCache:
 
     def tokenizer(self, vocabulary: int) -> Tokenizer:
         """The one that is learnt from the corpus."""
-        path = self._path(vocabulary).with_suffix(".json")
+        path = self._path(vocabulary, _READING).with_suffix(".json")
         with contextlib.suppress(OSError, DataError):
             return Tokenizer.read(path)
         tokenizer = Tokenizer.from_pairs(self._corpus, vocabulary)
@@ -108,7 +111,7 @@ class CorpusCache:
     def pairs(self, tokenizer: Tokenizer, max_length: int) -> TokenPairs:
         folder = self._path(tokenizer.definition, max_length)
         with filelock.FileLock(folder.with_suffix(".lock")):
-            if not _is_whole(folder):
+            if not (_is_whole(folder) and _is_current(folder, self._corpus, tokenizer, max_length)):
                 partial = folder.with_name(f".partial-{folder.name}")
                 for leftover in (folder, partial):
                     shutil.rmtree(leftover, ignore_errors=True)
@@ -136,20 +139,50 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
+def _is_current(folder: Path, corpus: Corpus, tokenizer: Tokenizer, max_length: int) -> bool:
+    """Tokens from a release that read files in another way are compared, once, with today's reading."""
+    summary = json.loads((folder / _SUMMARY).read_bytes())
+    if summary.get("reading") == _READING:
+        return True
+    dropped: Counter[str] = Counter()
+    sums = hashlib.sha256(), hashlib.sha256()
+    for parts in _encoded(corpus, tokenizer, max_length, dropped):
+        for total, part in zip(sums, parts, strict=True):
+            total.update(part)
+    if summary["fingerprint"] != "".join(total.hexdigest()[:8] for total in sums):
+        return False
+    summary |= {"dropped": dropped, "reading": _READING}
+    files.write_whole(folder / _SUMMARY, json.dumps(summary).encode())
+    return True
+
+
+def _dtype(tokenizer: Tokenizer) -> str:
+    return "<u2" if len(tokenizer) <= 2**16 else "<u4"
+
+
+def _encoded(
+    corpus: Corpus, tokenizer: Tokenizer, max_length: int, dropped: Counter[str]
+) -> Iterator[tuple[bytes, bytes]]:
+    """Piece by piece, the contents of the file of tokens and of the file of sizes."""
+    stream = iter(corpus)
+    while texts := list(itertools.islice(stream, _PAIRS_AT_ONCE)):
+        sentences = [side for pair in usable_pairs(tokenizer, texts, max_length, dropped) for side in pair]
+        yield (
+            np.fromiter(itertools.chain.from_iterable(sentences), _dtype(tokenizer)).tobytes(),
+            np.fromiter(map(len, sentences), "<i4").tobytes(),
+        )
+
+
 def _write(folder: Path, corpus: Corpus, tokenizer: Tokenizer, max_length: int) -> None:
-    dtype, stream = "<u2" if len(tokenizer) <= 2**16 else "<u4", iter(corpus)
     dropped: Counter[str] = Counter()
     with (folder / _TOKENS).open("wb") as tokens, (folder / _SIZES).open("wb") as sizes:
-        while texts := list(itertools.islice(stream, _PAIRS_AT_ONCE)):
-            sentences = [
-                side for pair in usable_pairs(tokenizer, texts, max_length, dropped) for side in pair
-            ]
-            tokens.write(np.fromiter(itertools.chain.from_iterable(sentences), dtype).tobytes())
-            sizes.write(np.fromiter(map(len, sentences), "<i4").tobytes())
+        for some_tokens, some_sizes in _encoded(corpus, tokenizer, max_length, dropped):
+            tokens.write(some_tokens)
+            sizes.write(some_sizes)
         if not sizes.tell():
             raise DataError(f"no pair is left to train on{describe_dropped(dropped)}")
-    summary = {"dtype": dtype, "dropped": dropped, "fingerprint": _fingerprint(folder)}
-    (folder / _SUMMARY).write_text(json.dumps(summary), encoding="utf-8")
+    summary = {"dtype": _dtype(tokenizer), "dropped": dropped, "fingerprint": _fingerprint(folder)}
+    (folder / _SUMMARY).write_text(json.dumps({**summary, "reading": _READING}), encoding="utf-8")
 
 
 def usable_pairs(

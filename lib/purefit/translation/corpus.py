@@ -1,4 +1,4 @@
-"""Parallel text as users keep it: two text files, or tables."""
+"""Parallel text as users keep it and as it is published: a file for each language, or tables."""
 
 import hashlib
 import itertools
@@ -6,29 +6,45 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
-from purefit.errors import DataError
-from purefit.translation import tables
-from purefit.translation.columns import Languages
-from purefit.translation.reading import lines
+from purefit.errors import ConfigError, DataError
+from purefit.translation import columns, sides, tables
+from purefit.translation.languages import Languages
+from purefit.translation.markup import detection
+from purefit.translation.reading import lines as lines
+from purefit.translation.reading import opened, peek
 from purefit.translation.tables import is_table
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_ARCHIVES = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".7z", ".zst")
 
 
-def parallel_lines(paths: Sequence[Path]) -> Iterator[tuple[str, ...]]:
-    """Line by line, the sentences of files that are translations of each other."""
-    streams = [lines(path) for path in paths]
-    for count, row in enumerate(itertools.zip_longest(*streams)):
-        if None in row:
-            totals = [
-                count + (text is not None) + sum(1 for _ in rest)
-                for text, rest in zip(row, streams, strict=True)
-            ]
-            counts = ", ".join(f"{path} has {total:,}" for path, total in zip(paths, totals, strict=True))
-            raise DataError(f"the files must have the same number of lines, but {counts}")
-        yield row
+def holds(path: Path) -> Literal["table", "wmt", "segments", "text"]:
+    """Both languages, WMT's XML with or without references, one language in markup, or plain lines."""
+    if tables.suffix(path) in _WORKBOOKS:
+        raise DataError(f"{path} is a workbook; save its sheet as CSV in UTF-8")
+    if tables.suffix(path) in _ARCHIVES:
+        raise DataError(f"{path} is an archive; unpack it, and give the files in it")
+    if tables.suffix(path) == ".parquet" or not path.is_file():  # a look into a pipe would take lines from it
+        return "table" if is_table(path) or tables.suffix(path) == ".tmx" else "text"
+    with opened(path) as file:
+        head, _ = peek(file)
+    if kind := detection.detect(head, str(path)):
+        return "table" if kind == "tmx" else "wmt" if kind == "wmt" else "segments"
+    return "table" if is_table(path) or columns.tatoeba_columns(head.split("\n")[0].split("\t")) else "text"
+
+
+def are_tables(paths: Sequence[Path], spreadsheet: bool, most_sides: int = 2) -> bool:
+    """Whether each file holds both languages, or else each holds one. Any other mixture is refused."""
+    kinds = [holds(path) for path in paths]
+    if len(paths) == 1 or (paths and set(kinds) <= {"table", "wmt", *["text"] * spreadsheet}):
+        return True
+    if 2 <= len(paths) <= most_sides and "table" not in kinds and "wmt" not in kinds[1:]:
+        return False
+    whole = [path for path, kind in zip(paths, kinds, strict=True) if kind in ("table", "wmt")]
+    advice = f"; {whole[-1]} is a table, so give it alone or with other tables" if whole else ""
+    raise DataError(f"{tables.FORMS}, and not {' '.join(map(str, paths)) or 'nothing'}{advice}")
 
 
 @dataclass(frozen=True)
@@ -36,38 +52,40 @@ class Corpus:
     """Sentence pairs, read from the disk as a stream each time.
 
     Attributes:
-        paths: A source and a target text file, or any number of tables.
+        paths: A source and a target file, as text or in IWSLT's or WMT's markup. Or any number of files with
+            both languages: tables, TMX or WMT's XML.
         languages: The source's and the target's key in a table.
         spreadsheet: A `.tsv`, or a file whose name gives no format, is a table as a spreadsheet saves one:
             UTF-8 or UTF-16, with cells that may be quoted. A `.csv` always is.
+        literal_quotes: The quotes in a TSV are text, even if they stand where a spreadsheet would put them.
     """
 
     paths: Sequence[Path]
     languages: Languages = ("en", "de")
     spreadsheet: bool = False
+    literal_quotes: bool = False
 
     def __post_init__(self) -> None:
         given = [self.paths] if isinstance(self.paths, (str, os.PathLike)) else self.paths
         object.__setattr__(self, "paths", tuple(map(Path, given)))
-        for path in self.paths:
-            if tables.suffix(path) in _WORKBOOKS:
-                raise DataError(f"{path} is a workbook; save its sheet as CSV in UTF-8")
-        count = sum(self.spreadsheet or is_table(path) for path in self.paths)
-        if len(self.paths) != 2 if count == 0 else count != len(self.paths):
-            raise DataError(
-                f"a corpus is two text files, SRC and TGT, or files that end in {', '.join(tables.FORMATS)}, "
-                f"and not {' '.join(map(str, self.paths)) or 'nothing'}; {tables.ADVICE}"
-            )
+        if self.spreadsheet and self.literal_quotes:
+            raise ConfigError("--spreadsheet removes quotes and --literal-quotes keeps them; pass only one")
+        are_tables(self.paths, self.spreadsheet)
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        pairs: Iterator[Any] = parallel_lines(self.paths)
-        if tabular := self.spreadsheet or is_table(self.paths[0]):
-            pairs = (
-                pair for path in self.paths for pair in tables.read(path, self.languages, self.spreadsheet)
+        return ((row[0], row[1]) for row in self.rows())
+
+    def rows(self) -> Iterator[tuple[str, ...]]:
+        """Each source with all its translations, of which a pair has the first."""
+        rows = sides.parallel_lines(self.paths, self.languages)
+        if are_tables(self.paths, self.spreadsheet):
+            rows = itertools.chain.from_iterable(
+                tables.read(path, self.languages, self.spreadsheet, self.literal_quotes)
+                for path in self.paths
             )
-        if (first := next(pairs, None)) is None:
-            raise DataError(f"{self.paths[0]} is empty{', or has only a header' * tabular}")
-        return itertools.chain([first], pairs)
+        if (first := next(rows, None)) is None:
+            raise DataError(f"{self.paths[0]} is empty, or has only a header")
+        return itertools.chain([first], rows)
 
     def checksums(self) -> list[str]:
         """Of each file's bytes, with its format."""

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from purefit import files
 from purefit.errors import DataError, import_extra
-from purefit.translation.columns import Languages
 from purefit.translation.corpus import Corpus
+from purefit.translation.languages import Languages
 
 MULTI30K_URL = "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1/raw"
 MULTI30K_SHA256 = {

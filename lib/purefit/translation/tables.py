@@ -1,109 +1,34 @@
-"""Pairs from one file: TSV, a spreadsheet's export, JSON Lines or Parquet."""
+"""Pairs from one file that holds both languages."""
 
-import codecs
-import csv
 import io
-import itertools
 import json
-import re
-import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from purefit.errors import DataError, import_extra
-from purefit.translation import columns
-from purefit.translation.columns import Languages, Row
-from purefit.translation.reading import lines, opened
+from purefit.translation import columns, quoting, sheets
+from purefit.translation.config import MAX_CHARACTERS
+from purefit.translation.languages import Languages
+from purefit.translation.markup import detection, formats
+from purefit.translation.reading import Stream, decode_lines, opened, peek, too_long
 
-ADVICE = "if a spreadsheet saved it, pass --spreadsheet"
-_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
+FORMATS = (".tsv", ".csv", ".jsonl", ".json", ".parquet")
+FORMS = f"a corpus is two text files, SRC and TGT, or tables: TMX, WMT's XML, {', '.join(FORMATS)}"
 
 
-def _tsv(path: Path, languages: Languages) -> Iterator[tuple[str, str]]:
+def _tsv(file: Stream, name: str, languages: Languages, literal_quotes: bool) -> Iterator[tuple[str, ...]]:
     """Quotes are text: in most corpora they are, and many are never closed."""
-
-    def rows() -> Iterator[Row]:
-        warned, all_quoted = False, None
-        for number, line in enumerate(lines(path), 1):
-            cells = line.split("\t")
-            if (
-                not warned
-                and '""' in line
-                and any('""' in x[1:-1] and _QUOTED_CELL.fullmatch(x) for x in cells)
-            ):
-                warnings.warn(f"{path} has doubled quotes, which are read as text; {ADVICE}", stacklevel=1)
-                warned = True
-            if all_quoted is not False and line.strip():
-                all_quoted = all(map(_QUOTED_CELL.fullmatch, filter(None, cells)))
-            yield number, cells
-        if all_quoted and not warned:
-            warnings.warn(
-                f"{path} has quotes around every cell, which are read as text; {ADVICE}", stacklevel=1
-            )
-
-    return columns.pairs(rows(), languages, path, f"; {ADVICE}")
+    rows = enumerate((line.split("\t") for line in detection.plain(decode_lines(file, name), name)), 1)
+    pairs = columns.pairs(rows, languages, name, quoted=False)
+    return (tuple(cells) for _, cells in (pairs if literal_quotes else quoting.refuse_if_quoted(pairs, name)))
 
 
-def _quoted_rows(path: Path, separator: str) -> Iterator[Row]:
-    with opened(path) as file:
-        wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig")
-        reader, number = csv.reader(text, delimiter=separator, strict=True), 1
-        try:
-            for cells in reader:
-                if any("\0" in cell for cell in cells):
-                    raise DataError(f"{path}, line {number}, has a NUL byte; save it as CSV in UTF-8")
-                yield number, [cell.replace("\n", " ") for cell in cells]
-                number = reader.line_num + 1
-        except csv.Error as error:
-            raise DataError(
-                f"{path}, line {number}, is not quoted as a spreadsheet quotes: {error}"
-            ) from None
-        except UnicodeDecodeError:
-            raise DataError(f"{path} is neither UTF-8 nor UTF-16; save it as CSV in UTF-8") from None
-
-
-def _declares_separator(row: Row) -> bool:
-    """Excel's first line, `sep=;`, as its own separator splits it."""
-    return row == (1, ["sep=", ""])
-
-
-def _separator(path: Path, languages: Languages) -> str:
-    """It depends on the program and its locale, so the file must show which it is."""
-    heads: dict[str, list[Row]] = {separator: [] for separator in "\t;,"}
-    whole = set()
-    for separator, head in heads.items():
-        with suppress(DataError):
-            for row in itertools.islice(_quoted_rows(path, separator), 100):
-                head.append(row)
-            whole.add(separator)
-    widths = {x: [len(cells) for _, cells in head if "".join(cells).strip()] for x, head in heads.items()}
-    fitting = (
-        [x for x, head in heads.items() if any(map(_declares_separator, head))]
-        or [
-            x
-            for x, head in heads.items()
-            if any(columns.named(row[1], languages) for row in head[: columns.HEAD])
-        ]
-        or [x for x in heads if x in whole and set(widths[x]) == {2}]
-    )
-    if len(fitting) > 1:
-        raise DataError(
-            f"{path} could be separated by {' or '.join(map(repr, fitting))}; "
-            f"start it with one header, such as {fitting[0].join(languages)!r}"
-        )
-    # Where none fits, the nearest gives the error that names the faulty line.
-    return (
-        fitting[0] if fitting else max(heads, key=lambda x: (widths[x].count(2), max(widths[x], default=0)))
-    )
-
-
-def _spreadsheet(path: Path, languages: Languages) -> Iterator[tuple[str, str]]:
-    rows = _quoted_rows(path, "\t" if suffix(path) == ".tsv" else _separator(path, languages))
-    advice = "; a .csv file is a table with both languages" if suffix(path) == ".csv" else ""
-    return columns.pairs(itertools.filterfalse(_declares_separator, rows), languages, path, advice)
+def _sheet(
+    file: io.BufferedReader, name: str, languages: Languages, separator: str | None
+) -> Iterator[tuple[str, ...]]:
+    rows = sheets.rows(file, name, languages, separator)
+    return (tuple(cells) for _, cells in columns.pairs(rows, languages, name, quoted=True))
 
 
 def _from_record(record: Any, languages: Languages, place: str) -> tuple[str, str]:
@@ -116,20 +41,20 @@ def _from_record(record: Any, languages: Languages, place: str) -> tuple[str, st
     source, target = ("" if record[language] is None else record[language] for language in languages)
     if not isinstance(source, str) or not isinstance(target, str):
         raise DataError(f"{place} has a sentence that is not a string")
+    if max(len(source), len(target)) > MAX_CHARACTERS:
+        raise too_long(f"{place} has a sentence that")
     return source, target
 
 
-def _json_lines(path: Path, languages: Languages) -> Iterator[tuple[str, str]]:
-    for number, line in enumerate(lines(path), 1):
-        if number == 1 and line.lstrip().startswith("["):
-            raise DataError(f"{path} is a JSON array; write one object on each line, as `jq -c '.[]'` does")
+def _json_lines(file: Stream, name: str, languages: Languages) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(decode_lines(file, name), 1):
         try:
             pair = _from_record(
-                json.loads(line) if line.strip() else None, languages, f"{path}, line {number},"
+                json.loads(line) if line.strip() else None, languages, f"{name}, line {number},"
             )
             "".join(pair).encode()  # JSON can spell half a character, which no tokenizer takes
-        except (json.JSONDecodeError, UnicodeEncodeError) as error:
-            raise DataError(f"{path}, line {number}, is not one JSON object of text: {error}") from None
+        except (json.JSONDecodeError, UnicodeEncodeError, RecursionError) as error:
+            raise DataError(f"{name}, line {number}, is not one JSON object of text: {error}") from None
         yield pair
 
 
@@ -144,15 +69,6 @@ def _parquet(path: Path, languages: Languages) -> Iterator[tuple[str, str]]:
         raise DataError(f"cannot read {path}: {error}") from None
 
 
-FORMATS = {
-    ".tsv": _tsv,
-    ".csv": _spreadsheet,
-    ".jsonl": _json_lines,
-    ".json": _json_lines,
-    ".parquet": _parquet,
-}
-
-
 def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
@@ -161,7 +77,32 @@ def is_table(path: Path) -> bool:
     return suffix(path) in FORMATS
 
 
-def read(path: Path, languages: Languages, spreadsheet: bool) -> Iterator[tuple[str, str]]:
-    """By the file's name. `spreadsheet` decides for a `.tsv`, and for a name of no format."""
-    reader = FORMATS.get(suffix(path), _spreadsheet)
-    return (_spreadsheet if spreadsheet and reader is _tsv else reader)(path, languages)
+def read(
+    path: Path, languages: Languages, spreadsheet: bool, literal_quotes: bool
+) -> Iterator[tuple[str, ...]]:
+    """Each source with its translations. Markup is known by its content, and the rest by the file's name."""
+    name, ending = str(path), suffix(path)
+    if ending == ".parquet":
+        yield from _parquet(path, languages)
+        return
+    with opened(path) as raw:
+        head, file = peek(raw)
+        if kind := detection.detect(head, name):
+            if kind not in formats.BILINGUAL:
+                raise DataError(f"{name} holds one language; give it with its translation, as SRC TGT")
+            yield from formats.BILINGUAL[kind](file, name, languages, False)
+        elif ending in (".jsonl", ".json"):
+            if head.lstrip().startswith("["):
+                raise DataError(
+                    f"{name} is a JSON array; write one object on each line, as `jq -c '.[]'` does"
+                )
+            yield from _json_lines(file, name, languages)
+        elif spreadsheet or ending == ".csv":
+            yield from _sheet(file, name, languages, "\t" if ending == ".tsv" else None)
+        elif ending == ".tsv" or "\t" in head or not head.strip():
+            yield from _tsv(file, name, languages, literal_quotes)
+        else:
+            raise DataError(
+                f"{FORMS}, and {name} alone is neither; add the file of the other language or, if this one "
+                "has both with commas or semicolons between them, pass --spreadsheet"
+            )

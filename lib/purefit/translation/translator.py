@@ -11,17 +11,19 @@ import torch
 from torch import Tensor
 
 from purefit import heap, random, tree
-from purefit.errors import ConfigError, WrongTypeError, require_positive
+from purefit.errors import ConfigError, DataError, WrongTypeError, require_positive
 from purefit.nn import Params, products
 from purefit.translation import decoding, packing, search, threads
-from purefit.translation.config import MAX_BEAM, TrainConfig, check_search
+from purefit.translation.config import MAX_BEAM, MAX_CHARACTERS, TrainConfig, check_search
 from purefit.translation.packing import BOS, EOS, PAD, Sentence
+from purefit.translation.reading import too_long
 from purefit.translation.search import Hypothesis
 from purefit.translation.tokenizer import Tokenizer, clean
 
 EXTRA_TOKENS = 50  # a translation is at most this much longer than its source, as in the paper
 _BATCH_TOKENS = 16_384  # source positions, times the beam
 _MANY_TOKENS = 2048  # of sources, which repay a copy of the weights
+_CHUNK_CHARACTERS = 1_000_000  # to read ahead, however few lines that is
 _BOUNDARIES = [re.compile(pattern) for pattern in (r"(?<=[.!?]) ", r"(?<=[,;:]) ", r" ", r"(?<=.)(?=.)")]
 _Find = Callable[[Params, list[Sentence], list[tuple[int, int]]], list[list[Hypothesis]]]
 
@@ -39,6 +41,8 @@ class Translator:
 
     def translate(self, lines: Iterable[str], **options: Any) -> list[str]:
         """One translation for each line, in order. It takes the options of `stream`."""
+        if isinstance(lines, (list, tuple)):  # no result would come back, so refuse before any work
+            lines = list(_within_limit(lines))
         return [found[0].text for found in self.stream(lines, **options)]
 
     def stream(
@@ -55,6 +59,7 @@ class Translator:
         """For each line in order, its translations with their scores.
 
         A blank line gives a blank line. One that is longer than any in training is translated in parts.
+        One of more than 100,000 characters is refused, after the results of the lines before it.
 
         Args:
             lines: Any number; only `read_ahead` of them are in memory at a time.
@@ -89,8 +94,7 @@ class Translator:
                 return [[found] for found in search.greedy_search(*self._decoder(params, sources))]
             return search.beam_search(*self._decoder(params, sources), beam, length_penalty, n_best)
 
-        numbered = enumerate(lines)
-        chunks = iter(lambda: list(itertools.islice(numbered, read_ahead)), [])
+        chunks = _chunks(_within_limit(lines), read_ahead)
         budget = _BATCH_TOKENS // max(beam, n_best)
         return itertools.chain.from_iterable(self._chunk(chunk, find, budget) for chunk in chunks)
 
@@ -168,6 +172,32 @@ class Translator:
         step = functools.partial(decoding.step, params, model)
         decoder = search.Decoder(decoding.start(params, model, rows), step, decoding.select, predict)
         return decoder, rows.tokens.new_tensor([len(source) + EXTRA_TOKENS for source in sources])
+
+
+def _within_limit(lines: Iterable[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_CHARACTERS and len(line.rstrip("\r\n")) > MAX_CHARACTERS:
+            raise too_long(f"line {number}")
+        yield line
+
+
+def _chunks(lines: Iterable[str], most: int) -> Iterator[list[tuple[int, str]]]:
+    """Numbered lines, at most so many at a time. Those before a line that is refused still come."""
+    chunk: list[tuple[int, str]] = []
+    size = 0
+    try:
+        for number, line in enumerate(lines):
+            chunk.append((number, line))
+            size += len(line)
+            if len(chunk) == most or size >= _CHUNK_CHARACTERS:
+                yield chunk
+                chunk, size = [], 0
+    except DataError:
+        if chunk:
+            yield chunk
+        raise
+    if chunk:
+        yield chunk
 
 
 def _joined(parts: Sequence[Translation]) -> Translation:

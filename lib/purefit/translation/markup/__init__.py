@@ -1,0 +1,1 @@
+"""Corpora that are published as XML, SGML or text among tags."""
