@@ -45,7 +45,11 @@ class TransformError(PurefitError, RuntimeError):
 
 
 class DivergedError(PurefitError):
-    """Gradients were not finite for many steps in a row."""
+    """Gradients were not finite for many steps in a row, or for a large share of the steps."""
+
+
+class NonFiniteDataError(DivergedError, DataError):
+    """NaN or infinity in the data made many gradients non-finite."""
 
 
 class DonatedError(PurefitError, RuntimeError):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import purefit as pf
@@ -112,10 +112,105 @@ def test_a_spent_generator_says_so():
         seen(iter([1, 2]), 3)
 
 
-def test_the_next_batch_is_read_before_the_step_and_none_after_the_last():
+def test_no_batch_is_read_before_its_step_is_due():
     stream = Rewinding(9)
     states = pf.train(lambda state, batch: (state, {"read": stream.read}), torch.zeros(()), stream, 3)
-    assert [logs["read"] for _, logs in states] == [2, 3, 3]
+    assert [logs["read"] for _, logs in states] == [1, 2, 3] and stream.read == 3
+
+
+def refilling(wrap):
+    array = np.zeros(2)
+    for number in range(4):
+        array[:] = number
+        yield wrap(array)
+
+
+@pytest.mark.parametrize("micro_batches", [None, 2])
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy, lambda x: {"x": [x[::-1]]}])
+def test_a_generator_may_refill_one_array(wrap, micro_batches, tmp_path):
+    for folder in (None, tmp_path):
+        states = pf.train(
+            lambda state, batch: (state + 1, batch),
+            torch.zeros(()),
+            refilling(wrap),
+            None,
+            folder,
+            micro_batches=micro_batches,
+        )
+        assert [int(x[0]) for x in pf.tree.leaves([batch for _, batch in states])] == [0, 1, 2, 3]
+
+
+def test_predictions_keep_their_targets_from_a_generator_that_refills_one_array():
+    found = list(pf.predictions(torch.nn.Identity(), refilling(lambda x: (x, x)), has_targets=True))
+    assert [int(one.target[0]) for one in found] == [0, 1, 2, 3]
+
+
+class Rollouts(IterableDataset):
+    """Each example is the newest state."""
+
+    newest = 0
+
+    def __iter__(self):
+        return iter(lambda: float(self.newest), None)
+
+    def __getitem__(self, index):
+        return float(self.newest)
+
+
+class StatefulRollouts(Rollouts):
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class IndexedRollouts(Dataset):
+    newest, __getitem__ = 0, Rollouts.__getitem__
+
+    def __len__(self):
+        return 6
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "batched"),
+    [
+        (Rollouts, lambda source: map(torch.tensor, source)),
+        (Rollouts, lambda source: DataLoader(source, 2)),
+        (StatefulRollouts, lambda source: DataLoader(source, 2)),
+        (IndexedRollouts, lambda source: DataLoader(source, 2)),
+        (IndexedRollouts, lambda source: pf.data.Batches(lambda *_: torch.tensor(source[0]), 3)),
+    ],
+)
+def test_a_batch_is_made_from_the_last_yielded_state(kind, batched, saved, tmp_path):
+    source, found = kind(), []
+    step = lambda state, batch: (state + 1, batch.mean())  # noqa: E731
+    for state, logs in pf.train(step, torch.zeros(()), batched(source), 5, tmp_path if saved else None):
+        source.newest = state
+        found.append(int(logs))
+    assert found == [0, 1, 2, 3, 4]
+
+
+def test_a_batch_of_fit_is_made_after_the_hooks_before_it():
+    told, found = {}, []
+
+    class Following:
+        def __iter__(self):
+            return (
+                (torch.tensor([[told["epoch"], told.get("step", 0.0)]]), torch.zeros(1)) for _ in range(2)
+            )
+
+    def hook(event):
+        if isinstance(event, pf.hooks.EpochStart):
+            told["epoch"] = float(event.epoch)
+        elif isinstance(event, pf.hooks.BatchEnd):
+            told["step"] = event.step
+        elif isinstance(event, pf.hooks.BatchStart):
+            found.extend(event.batch[0].tolist())
+
+    pf.fit(torch.nn.Linear(2, 1), "sgd", "mse", Following(), epochs=2, hooks=[hook], progress=False)
+    assert found == [[1, 0], [1, 1], [2, 2], [2, 3]]
 
 
 def test_a_stream_is_shared_among_ranks(monkeypatch):
@@ -124,7 +219,7 @@ def test_a_stream_is_shared_among_ranks(monkeypatch):
 
 
 def test_ranks_with_different_streams_are_refused(monkeypatch):
-    monkeypatch.setattr(distributed, "gather", lambda own: [own, pf.data.fingerprint(torch.ones(2))])
+    monkeypatch.setattr(distributed, "gather", lambda own: [own, own and pf.data.fingerprint(torch.ones(2))])
     on_ranks(monkeypatch, 2, lambda: shares(iter([torch.ones(2)])))
     with pytest.raises(DataError, match="ranks read different batches"):
         on_ranks(monkeypatch, 2, lambda: shares(iter([torch.zeros(2)])))

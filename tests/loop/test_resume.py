@@ -33,9 +33,11 @@ class Killed(BaseException):
     pass
 
 
-def kill_before(step):
+def kill_before(step, event_kind=pf.hooks.BatchStart):
+    """At `BatchStart` the step before is saved on the way out. At `BatchEnd`, as in a kill, nothing is."""
+
     def hook(event):
-        if isinstance(event, pf.hooks.BatchStart) and (event.phase, event.step) == ("train", step):
+        if isinstance(event, event_kind) and (event.phase, event.step) == ("train", step):
             raise Killed
 
     return hook
@@ -87,9 +89,17 @@ def assert_same_run(resumed, whole, folder):
 @pytest.mark.parametrize("save_every", [1, None], ids=["saved each step", "saved each epoch"])
 def test_stopped_at_every_step(whole, tmp_path, step, save_every):
     with pytest.raises(Killed):
-        run(tmp_path, kill_before(step), save_every=save_every)
+        run(tmp_path, kill_before(step, pf.hooks.BatchEnd), save_every=save_every)
     assert_same_run(run(tmp_path, save_every=save_every), whole, tmp_path)
     assert pf.checkpoint.steps(tmp_path) == ([4, 11, 12] if save_every else [4, 8, 12])
+
+
+@pytest.mark.parametrize("step", range(2, 13))
+def test_an_error_before_a_step_saves_the_one_before_it(whole, tmp_path, step):
+    with pytest.raises(Killed):
+        run(tmp_path, kill_before(step), save_every=None)
+    assert pf.checkpoint.steps(tmp_path)[-1] == step - 1
+    assert_same_run(run(tmp_path, save_every=None), whole, tmp_path)
 
 
 def test_stopped_again_and_again_with_any_number_of_workers(whole, tmp_path):
@@ -176,6 +186,7 @@ def test_the_history_of_train_has_each_step_once(tmp_path):
 
     with pytest.raises(Killed):
         finish(tmp_path, 140, failing, save_every=25)
+    shutil.rmtree(tmp_path / "step-00000130")  # a real kill would not have saved it
     with (tmp_path / "history.jsonl").open("a") as file:
         file.write('{"step": 126}\n{"half a ro')
     finish(tmp_path, 140, save_every=25)

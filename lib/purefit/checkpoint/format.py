@@ -85,6 +85,19 @@ def verify(folder: Path) -> None:
         raise DamagedCheckpointError(f"checkpoint {folder} does not match its checksums")
 
 
+def read_plain_extras(folder: Path) -> dict[Any, Any]:
+    try:
+        manifest = (folder / MANIFEST).read_bytes()
+        whole = (folder / SUMS).read_bytes().startswith(hashlib.sha256(manifest).hexdigest().encode())
+    except (FileNotFoundError, NotADirectoryError):
+        whole = False
+    if not whole:
+        raise DamagedCheckpointError(f"checkpoint {folder} does not match its checksums")
+    extras = json.loads(manifest).get("extras")
+    pairs = extras.get("dict", []) if isinstance(extras, dict) else []
+    return {name: x for name, x in pairs if isinstance(name, str) and not isinstance(x, (dict, list))}
+
+
 def read(folder: Path, step: int) -> tuple[dict[str, Any], Any]:
     """The leaves by path and the extras of a verified folder, with tensors on the CPU."""
     manifest = json.loads((folder / MANIFEST).read_bytes())

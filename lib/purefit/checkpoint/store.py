@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import threading
 import warnings
 from collections.abc import Container, Sequence
 from os import PathLike
@@ -19,6 +20,7 @@ from purefit.tree import average as average_trees
 Directory: TypeAlias = str | PathLike[str]
 
 _PARTIAL = ".partial-"
+_WRITING = threading.RLock()  # a save clears away partial folders, and must not take another thread's
 
 
 class Checkpoint(NamedTuple):
@@ -34,7 +36,7 @@ class Checkpoint(NamedTuple):
         return matching.fill(like, self.leaves, partial=partial, source=f"checkpoint {self.folder}")
 
 
-def _folder(directory: Directory, step: int) -> Path:
+def folder_of(directory: Directory, step: int) -> Path:
     return Path(directory) / f"step-{step:08d}"
 
 
@@ -55,18 +57,20 @@ def save(directory: Directory, step: SupportsIndex, tree: Tree, *, extras: Any =
     step = step.__index__()
     if step < 0:
         raise ConfigError(f"a checkpoint's step cannot be negative, and {step} is")
-    folder = _folder(directory, step)
+    folder = folder_of(directory, step)
     partial = folder.with_name(_PARTIAL + folder.name)
-    try:
-        for leftover in folder.parent.glob(f"{_PARTIAL}step-*"):  # from a process that was killed
-            shutil.rmtree(leftover)
-        partial.mkdir(parents=True)
-        format.write(partial, step, flatten(tree), extras)
-        _publish(partial, folder)
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"cannot save checkpoint {folder}: {error}") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with _WRITING:
+        try:
+            for leftover in folder.parent.glob(f"{_PARTIAL}step-*"):  # from a process that was killed
+                if not leftover.is_symlink():
+                    shutil.rmtree(leftover)
+            partial.mkdir(parents=True)
+            format.write(partial, step, flatten(tree), extras)
+            _publish(partial, folder)
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"cannot save checkpoint {folder}: {error}") from error
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
     return folder
 
 
@@ -85,26 +89,41 @@ def _publish(partial: Path, folder: Path) -> None:
 
 
 def _is_only_ours(folder: Path) -> bool:
-    return {path.name for path in folder.iterdir()} <= {format.MANIFEST, format.TENSORS, format.SUMS}
+    if folder.is_symlink() or not folder.is_dir():
+        return False
+    names = (format.MANIFEST, format.TENSORS, format.SUMS)
+    return all(path.name in names and not path.is_symlink() for path in folder.iterdir())
+
+
+def is_removable(directory: Directory, step: int) -> bool:
+    """Whether the checkpoint is there, with no link and no file of the user's."""
+    return _is_only_ours(folder_of(directory, step))
+
+
+def remove(directory: Directory, step: int) -> None:
+    _remove(folder_of(directory, step))
 
 
 def _remove(folder: Path) -> None:
     if not _is_only_ours(folder):
         raise CheckpointError(f"{folder} is in the way, and holds files that purefit did not write")
     # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
-    shutil.rmtree(folder.rename(folder.with_name(f"{_PARTIAL}{folder.name}-old")))
+    with _WRITING:
+        doomed = folder.with_name(f"{_PARTIAL}{folder.name}-old")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(folder.rename(doomed))
 
 
 def prune(directory: Directory, keep: int, newest: int, spare: Container[int | None] = ()) -> None:
     """Remove all but `keep` of the checkpoints up to step `newest`.
 
-    Those of the steps in `spare` stay too, and so does one that holds a file of the user's.
+    Those of the steps in `spare` stay too, and so does a link, or one that holds a file of the user's.
     """
     if keep < 1:
         raise ConfigError(f"keep must be at least 1, not {keep}")
     for step in [step for step in steps(directory) if step <= newest][:-keep]:
-        if step not in spare and _is_only_ours(folder := _folder(directory, step)):
-            _remove(folder)
+        if step not in spare and is_removable(directory, step):
+            remove(directory, step)
 
 
 def read(directory: Directory, step: SupportsIndex | None = None) -> Checkpoint:
@@ -116,16 +135,26 @@ def read(directory: Directory, step: SupportsIndex | None = None) -> Checkpoint:
         if step.__index__() not in available:
             raise CheckpointError(f"{directory} has no checkpoint of step {step}; it has {available}")
         return _read(directory, step.__index__())
+    return newest(directory, available)
+
+
+def newest(directory: Directory, available: Sequence[int]) -> Checkpoint:
+    """The last whole checkpoint among those of the `available` steps."""
     for candidate in reversed(available):
         try:
             return _read(directory, candidate)
         except DamagedCheckpointError as error:
-            warnings.warn(f"{error}; passing over it", stacklevel=2)
+            warnings.warn(f"{error}; passing over it", stacklevel=3)
     raise DamagedCheckpointError(f"every checkpoint in {directory} is damaged (steps {available})")
 
 
+def plain_extras(directory: Directory, step: int) -> dict[Any, Any]:
+    """The numbers and strings at the top of a checkpoint's extras. Its tensors are not read."""
+    return format.read_plain_extras(folder_of(directory, step))
+
+
 def _read(directory: Directory, step: int) -> Checkpoint:
-    folder = _folder(directory, step)
+    folder = folder_of(directory, step)
     format.verify(folder)
     return Checkpoint(step, folder, *format.read(folder, step))
 

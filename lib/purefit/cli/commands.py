@@ -65,6 +65,7 @@ def _train(flags: options.Train) -> None:
         device=device,
         compile=flags.compile,
         save_every=flags.save_every,
+        overwrite=flags.overwrite,
         report=tell,
     )
     if valid is not None and pf.distributed.is_main():
@@ -137,6 +138,7 @@ def _inspect(flags: options.Inspect) -> None:
     record, steps = run_folder.read_record(flags.run_dir), pf.checkpoint.steps(flags.run_dir)
     if not record and not steps:
         raise ConfigError(f"{flags.run_dir} holds no run and no checkpoints")
+    record.pop("probe", None)  # thousands of numbers that mean nothing to a reader
     for path, value in pf.tree.flatten(record).items():
         print(printable(f"{path} = {value}"))
     print(f"\ncheckpoints at steps: {', '.join(map(str, steps)) or 'none yet'}")

@@ -55,6 +55,8 @@ class Train(OnDevice):
     """Compiling takes about a minute, which a very short run does not win back."""
     save_every: int = 500
     """Steps between checkpoints."""
+    overwrite: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
+    """Delete the run in --run-dir, and start afresh."""
     config: Annotated[TrainConfig, tyro.conf.arg(name="")]
 
 

@@ -2,22 +2,18 @@
 
 import dataclasses
 import functools
-import hashlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 from purefit import nested, random
+from purefit.data.hashing import fingerprint
 from purefit.errors import ConfigError, DataError, OutOfRangeError
 from purefit.tree import Tree
-
-_HASHED_BYTES, _CHUNK_BYTES = 2**30, 2**22
 
 
 @dataclass(frozen=True)
@@ -70,42 +66,6 @@ def epoch_orders(size: int, seed: int) -> Callable[[int], Tensor]:
     """`epoch -> a permutation of range(size)`, which remembers its last answer."""
     key = random.key(seed)
     return functools.lru_cache(1)(lambda epoch: random.permutation(random.fold_in(key, epoch), size))
-
-
-def fingerprint(batch: Any) -> str:
-    """A short hash of the tensors, arrays, numbers and text in a nested batch.
-
-    Of an array above 1 GiB, evenly spaced rows stand for the whole.
-    """
-    digest = hashlib.sha256()
-    for piece in _pieces(batch):
-        digest.update(piece)
-    return digest.hexdigest()[:16]
-
-
-def _pieces(batch: Any) -> Iterator[Any]:
-    for part in nested.parts(batch):
-        if isinstance(part, PackedSequence):
-            yield from _pieces(tuple(part))
-        elif isinstance(part, np.ndarray) and part.dtype.kind not in "biufc":
-            yield from _pieces(part.tolist())
-        elif isinstance(part, (Tensor, np.ndarray)):
-            yield from _array_pieces(part.detach().to_dense() if isinstance(part, Tensor) else part)
-        elif isinstance(part, (int, float, np.generic)):
-            yield f"{part},".encode()
-        elif isinstance(part, (str, bytes, list, tuple)):
-            yield repr(part).encode()
-
-
-def _array_pieces(array: Tensor | np.ndarray) -> Iterator[Any]:
-    """A few rows at a time, so that a memory-mapped file is never in memory as a whole."""
-    rows = array[:: array.nbytes // _HASHED_BYTES + 1] if array.ndim else array[None]
-    step = max(1, _CHUNK_BYTES // max(1, rows[:1].nbytes))
-    for start in range(0, max(1, len(rows)), step):
-        chunk = nested.to_device(rows[start : start + step], torch.device("cpu"))
-        if start == 0:
-            yield f"{chunk.dtype}{list(array.shape)}".encode()
-        yield chunk.new_empty(chunk.numel()).copy_(chunk.reshape(-1)).view(torch.uint8).numpy().data
 
 
 def batches(

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from purefit import distributed
 from purefit.data import indexed, loaders
+from purefit.data.hashing import fingerprint
 from purefit.data.indexed import Batches
 from purefit.data.source import IndexedSource, Source
 from purefit.data.streams import StreamSource
@@ -31,7 +32,7 @@ def of_batches(batches: Iterable[Any] | Source, seed: int = 0, *, whole: bool = 
     if isinstance(batches, (list, tuple)):
 
         def describe() -> dict[str, Any]:
-            return {"batches": len(batches), "fingerprint": indexed.fingerprint(batches)}
+            return {"batches": len(batches), "fingerprint": fingerprint(batches)}
 
         return IndexedSource(
             Batches(lambda epoch, index: batches[index], len(batches), describe, None, False)

@@ -6,6 +6,7 @@ batches, with the global generators seeded anew for each example, so that no wor
 
 import functools
 import itertools
+import multiprocessing
 import os
 import signal
 import threading
@@ -17,7 +18,7 @@ import torch
 from torch.utils import data
 
 from purefit import seeding
-from purefit.data.indexed import fingerprint
+from purefit.data.hashing import fingerprint
 from purefit.data.source import Position, Share, own_rows, shard
 from purefit.distributed import Filler
 from purefit.errors import DataError
@@ -142,7 +143,9 @@ class _Jobs:
 
 
 def _end_when_the_parent_says() -> None:
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+    # Not `os.getppid()`: under `forkserver` that is the server, which never asks a worker to end.
+    parent = multiprocessing.parent_process()
+    while parent is not None and signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
         pass
     os._exit(0)
 
@@ -164,7 +167,7 @@ def _as_it_is(batch: Any) -> Any:
 
 
 class LoaderSource:
-    seeks = True
+    seeks, replays = True, False
 
     def __init__(self, loader: data.DataLoader[Any], seed: int, *, whole: bool = False) -> None:
         """With `whole`, as evaluation needs it, no batch is dropped and a plain shuffle is undone."""
@@ -237,6 +240,17 @@ class LoaderSource:
             "fingerprint": fingerprint([sample, isinstance(dataset, data.TensorDataset) and dataset.tensors]),
             "seed": self._seed,
         }
+
+    def survey(self) -> Iterator[Any]:
+        """The first epoch's batches, then the examples that a stock sampler left for later epochs."""
+        plan, dataset = self._plan(0), self._loader.dataset
+        for number, keys in enumerate(plan):
+            yield self._fetcher[_Job(number, 0, 0, keys)]
+        sampler = getattr(self._batcher, "sampler", None)
+        if type(sampler) in _SHUFFLING and isinstance(dataset, Sized):
+            drawable = getattr(sampler, "indices", range(len(dataset)))
+            for key in sorted(set(map(int, drawable)).difference(*plan)):
+                yield self._fetcher[_Job(key, 0, 0, [key])]
 
     def _sample(self, plan: list[list[Any]]) -> str:
         """The fingerprint of three batches, since reading them all could take hours."""

@@ -33,12 +33,16 @@ class Source(Protocol):
     per_epoch: int | None
     shuffles: bool | None
     seeks: bool  # whether it can start at any position, with no mark
+    replays: bool  # whether it finds a position only by making all the earlier batches again
 
     def read(self, start: Position, marked: bool) -> Iterator[Share]:
         """The rest of the epoch that `start` lies in. With `marked`, a run may be saved after any batch."""
 
     def describe(self) -> dict[str, Any]:
         """What decides the batches, as JSON values. Raises if they could not be made again."""
+
+    def survey(self) -> Iterator[Any]:
+        """All that it holds, the same on any rank, with no effect on later reads. A stream gives nothing."""
 
 
 def own_rows(size: int) -> tuple[Tensor, bool]:
@@ -68,7 +72,7 @@ def shard(batch: Any) -> Any:
 
 
 class IndexedSource:
-    seeks = True
+    seeks, replays = True, False
 
     def __init__(self, batches: Batches) -> None:
         self._batches = batches
@@ -85,3 +89,6 @@ class IndexedSource:
 
     def describe(self) -> dict[str, Any]:
         return self._batches.describe()
+
+    def survey(self) -> Iterator[Any]:
+        return self._batches.epoch()

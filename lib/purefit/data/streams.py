@@ -3,15 +3,18 @@
 import copy
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils import data
 
-from purefit import distributed, seeding
-from purefit.data import loaders
-from purefit.data.indexed import fingerprint
+from purefit import distributed, nested, seeding
+from purefit.data import hashing, loaders
+from purefit.data.hashing import fingerprint
 from purefit.data.source import Position, Share, shard
 from purefit.errors import DataError
 
@@ -27,32 +30,46 @@ def _keeper_of_state(stream: Any) -> Any:
     return None
 
 
-def _require_same_on_all_ranks(batch: Any) -> None:
-    if len(set(distributed.gather(fingerprint(batch)))) > 1:
+def _require_same_on_all_ranks(batch: Any, number: int) -> None:
+    """A rank whose stream has ended takes part too, or the others would wait for it."""
+    found = distributed.gather(None if batch is _END else fingerprint(batch))
+    if len(set(found)) > 1:
+        fault = (
+            f"rank {found.index(None)} has no batch {number:,}"
+            if None in found
+            else f"batch {number:,} differs"
+        )
         raise DataError(
-            "the ranks read different batches from the stream. Give each the whole of it, with one seed: "
-            "purefit shares each batch among them"
+            f"the ranks read different batches from the stream: {fault}. Give each the whole of it, with one "
+            "seed: purefit shares each batch among them"
         )
 
 
 class StreamSource:
-    """Each batch is drawn with the global generators seeded by its place.
+    """Each batch is drawn with the global generators seeded by its place, and only when it is asked for.
 
-    A resumed run loads the stream's `state_dict` or, without one, reads the stream again from its very
-    start, since it may keep a generator or a count of its own.
+    A resumed run loads the stream's `state_dict`. Without one, the loop reads the stream again from its very
+    start, since it may keep a generator or a count of its own, and compares the marks.
     """
 
     seeks = False
 
     def __init__(self, stream: Iterable[Any], seed: int) -> None:
         self._stream, self._seed, self._keeper = stream, seed, _keeper_of_state(stream)
+        self.replays = self._keeper is None
         self.shuffles = loaders.loader_shuffles(stream) if isinstance(stream, data.DataLoader) else None
         try:
             self.per_epoch: int | None = len(stream)  # type: ignore[arg-type]
         except (TypeError, NotImplementedError):
             self.per_epoch = None
+        self._origin: Any = None  # the mark before the run's first batch
+        self._contents = hashing.Running()
+        self._collate: _NotingShortBatches | None = None
+        if isinstance(stream, data.DataLoader) and self._keeper is stream.dataset and stream.batch_size:
+            self._stream = loader = copy.copy(stream)
+            loader.collate_fn = self._collate = _NotingShortBatches(stream.collate_fn, stream.batch_size)
 
-    def _draw(self, epoch: int, first: int = 0, state: Any = None) -> Iterator[Any]:
+    def _draw(self, epoch: int, marked: bool, first: int = 0, state: Any = None) -> Iterator[Any]:
         def under_seed(place: int | str) -> Any:
             return seeding.seeded(seeding.derive(self._seed, epoch, place))
 
@@ -62,57 +79,65 @@ class StreamSource:
                 if state is not None:
                     self._keeper.load_state_dict(copy.deepcopy(state))
                 iterator = iter(self._stream)
+                if marked and self._keeper is not None and self._origin is None:
+                    self._origin = {"state": copy.deepcopy(self._keeper.state_dict())}
             for index in itertools.count(first):
                 with under_seed(index):
                     batch = next(iterator, _END)
+                if distributed.world().size > 1:
+                    _require_same_on_all_ranks(batch, index + 1)
                 if batch is _END:
                     return
-                if index == first and distributed.world().size > 1:
-                    _require_same_on_all_ranks(batch)
-                yield batch
+                # A loader collates into new memory. Any other stream may fill the same arrays again.
+                is_fresh = isinstance(self._stream, data.DataLoader) and self._stream.batch_size
+                yield batch if is_fresh else nested.map_parts(_own_copy, batch)
 
     def read(self, start: Position, marked: bool) -> Iterator[Share]:
         mark = start.mark or {}
+        self._origin = mark.get("origin", self._origin)
         if mark.get("ended"):
             self._keeper.load_state_dict(copy.deepcopy(mark["state"]))
             return
         if "state" in mark:
-            batches = self._draw(start.epoch, start.done, mark["state"])
-        elif mark:
-            batches = self._draw(start.epoch)
-            self._fast_forward(batches, start)
+            batches = self._draw(start.epoch, marked, start.done, mark["state"])
         # With no mark, `done` batches were read by an earlier call in this process.
         elif isinstance(self._stream, Iterator):
-            batches = self._draw(start.epoch, start.done)
+            batches = self._draw(start.epoch, marked, start.done)
         elif start.done and (self._keeper is not None or start.done == self.per_epoch):
             return
         else:
-            batches = itertools.islice(self._draw(start.epoch), start.done, None)
-        shares = (Share(shard(batch), None, self._mark(batch) if marked else None) for batch in batches)
-        inside_loader = self._keeper is not None and self._keeper is not self._stream
-        yield from self._noting_the_end(shares) if marked and inside_loader else shares
-
-    def _noting_the_end(self, shares: Iterator[Share]) -> Iterator[Share]:
-        """To fill a short last batch, a loader runs its data set to the end, which may rewind its state."""
-        for share, following in itertools.pairwise(itertools.chain(shares, [None])):
-            assert share is not None
-            yield share if following else share._replace(mark=functools.partial(self._mark(None), ended=True))
+            batches = itertools.islice(self._draw(start.epoch, marked), start.done, None)
+        for batch in batches:
+            yield Share(shard(batch), None, self._mark(batch) if marked else None)
 
     def _mark(self, batch: Any) -> Any:
         if self._keeper is None:
-            return lambda: {"last_batch": fingerprint(batch)}
-        return functools.partial(dict, state=copy.deepcopy(self._keeper.state_dict()))
-
-    def _fast_forward(self, batches: Iterator[Any], start: Position) -> None:
-        for epoch in range(start.epoch):
-            for _ in self._draw(epoch):
-                pass
-        last = next(itertools.islice(batches, start.done - 1, None), _END)
-        if last is _END or fingerprint(last) != start.mark.get("last_batch"):
-            raise DataError(
-                f"batch {start.done:,} of the stream is not the one that the run saw before it stopped. "
-                "Either the data has changed, or the stream has randomness of its own that needs a seed"
-            )
+            contents = self._contents.add(batch)
+            return lambda: {"last_batch": fingerprint(batch), "contents": contents}
+        # To fill a short last batch, a loader runs its data set to the end, which may rewind its state.
+        ended = self._collate is not None and self._collate.was_short
+        state = copy.deepcopy(self._keeper.state_dict())
+        return functools.partial(dict, state=state, ended=ended, origin=self._origin)
 
     def describe(self) -> dict[str, Any]:
         return {"batches": self.per_epoch, "seed": self._seed}
+
+    def survey(self) -> Iterator[Any]:
+        return iter(())
+
+
+class _NotingShortBatches:
+    def __init__(self, collate: Callable[[Any], Any], size: int) -> None:
+        self._collate, self._size, self.was_short = collate, size, False
+
+    def __call__(self, examples: Any) -> Any:
+        self.was_short = len(examples) < self._size
+        return self._collate(examples)
+
+
+def _own_copy(part: Any) -> Any:
+    if isinstance(part, PackedSequence):
+        return nested.map_tensors(Tensor.clone, part)
+    if isinstance(part, np.ndarray):
+        return part.copy("K")
+    return part.clone() if isinstance(part, Tensor) else copy.copy(part) if isinstance(part, list) else part

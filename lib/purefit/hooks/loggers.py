@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,8 @@ def _columns(history: Sequence[Row]) -> list[str]:
     return list({name: None for row in history for name in row})
 
 
-def _rewriting(path: str | PathLike[str], render: Callable[[Sequence[Row]], bytes]) -> Hook:
-    """Writes the whole history after each epoch, so that a resumed run neither repeats nor loses a row."""
-    path = Path(path)
+def _keeping(path: Path, write: Callable[[Sequence[Row], int], None]) -> Hook:
+    """Calls `write(history, rows that the file has)` after each epoch. A start writes all the rows again."""
 
     def hook(event: Event) -> None:
         if event.phase != "train" or not distributed.is_main():
@@ -29,22 +28,33 @@ def _rewriting(path: str | PathLike[str], render: Callable[[Sequence[Row]], byte
         if isinstance(event, RunStart):
             path.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(event, (RunStart, EpochEnd)) and event.history:
-            files.write_whole(path, render(event.history))
+            write(event.history, 0 if isinstance(event, RunStart) else len(event.history) - 1)
 
     return PerEpoch(hook)
 
 
 def csv_log(path: str | PathLike[str]) -> Hook:
     """Keep the history in a CSV file, which is replaced."""
+    file, columns = Path(path), list[str]()
 
-    def render(history: Sequence[Row]) -> bytes:
-        columns, text = _columns(history), io.StringIO()
-        # A spreadsheet would run such a name as a formula.
-        header = [f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name for name in columns]
-        csv.writer(text).writerows([header, *([row.get(name, "") for name in columns] for row in history)])
+    def lines(rows: Iterable[Iterable[Any]]) -> bytes:
+        csv.writer(text := io.StringIO()).writerows(rows)
         return text.getvalue().encode()
 
-    return _rewriting(path, render)
+    def write(history: Sequence[Row], written: int) -> None:
+        if appends := written and file.exists() and history[-1].keys() <= set(columns):
+            history = history[written:]
+        else:
+            columns[:] = _columns(history)
+        rows = lines([row.get(name, "") for name in columns] for row in history)
+        if appends:
+            with file.open("ab") as opened:
+                opened.write(rows)
+        else:  # a spreadsheet would run such a name as a formula
+            header = [f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name for name in columns]
+            files.write_whole(file, lines([header]) + rows)
+
+    return _keeping(file, write)
 
 
 def plot_history(history: Sequence[Row]) -> Any:
@@ -77,7 +87,10 @@ def picture(history: Sequence[Row], format: str = "png") -> bytes:
 def plot(path: str | PathLike[str]) -> Hook:
     """Keep `plot_history` in a picture, in the format that its suffix names."""
     import_extra("matplotlib", "plot")
-    return _rewriting(path, lambda history: picture(history, Path(path).suffix[1:] or "png"))
+    file = Path(path)
+    return _keeping(
+        file, lambda history, _: files.write_whole(file, picture(history, file.suffix[1:] or "png"))
+    )
 
 
 def layer_statistics(grads: Tree) -> dict[str, Row]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from purefit import _torch, heap, stages, tree
 from purefit.errors import EagerWarning, RecompileError
-from purefit.jit import passes, replay
+from purefit.jit import outcomes, passes, replay
 from purefit.jit.determinism import deterministic_kernels
 from purefit.kernels import cache
 
@@ -28,6 +28,7 @@ class Compiler:
         self._deterministic = deterministic
         self._backend = backend
         self._callables: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self._obstacles: dict[Callable[..., Any], str] = {}  # why each of these is not compiled
         self._warned = False
 
     @contextmanager
@@ -46,10 +47,12 @@ class Compiler:
             self._callables[fn] = self._compile(fn, (args, kwargs))
         chosen = self._callables[fn]
         if chosen is fn:
+            if fn in self._obstacles:
+                outcomes.note(fn, self._obstacles[fn])
             return fn(*args, **kwargs)
         self.met_loop = False
         try:
-            return self._call(chosen, args, kwargs)
+            result = self._call(chosen, args, kwargs)
         except Exception as error:
             if _torch.is_recompile_limit(error):
                 raise RecompileError(
@@ -61,9 +64,13 @@ class Compiler:
                 raise
             _torch.enable_saved_tensor_hooks()
             obstacle = None if self.met_loop else _describe(error)
+        else:
+            outcomes.note(fn, None)
+            return result
         # A mistake in the user's code now raises its own error, without the compiler's around it.
         result = fn(*args, **kwargs)
         if obstacle:
+            outcomes.note(fn, self._obstacles.setdefault(fn, obstacle))
             self.report_eager(obstacle)
         self._callables[fn] = fn
         return result
@@ -113,6 +120,7 @@ class Compiler:
         on_gpu = any(isinstance(leaf, Tensor) and leaf.is_cuda for leaf in tree.leaves(arguments))
         if generates_code := self.generates_code:
             if not _torch.has_cpp_compiler():
+                outcomes.note(fn, self._obstacles.setdefault(fn, "no C++ compiler was found"))
                 _say_no_compiler()
                 return fn
             heap.keep_freed_memory()

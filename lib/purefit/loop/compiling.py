@@ -42,6 +42,12 @@ class AdaptiveStep:
         # Plain data, for checkpoints: the forms seen so far, and then the one to compile for.
         self.plan: dict[str, Any] = {"decided": compile is False, "seen": [], "form": None}
 
+    def resume(self, plan: dict[str, Any], *, finished: bool) -> None:
+        """Go on as the run had decided, unless the user has now decided otherwise for the steps to come."""
+        forbidden, overruled = self.plan["decided"], self._forced and plan["form"] is None
+        if finished or not (forbidden or overruled):
+            self.plan = plan
+
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
         if not self.plan["decided"] or self.plan["form"] is not None:
             own, _ = distributed.without_fillers(batch)

@@ -47,16 +47,19 @@ class Epochs(Supervisor):
     stretch: Stretch | None = None  # only if nothing looks at single batches
 
     def begin(self, state: TrainState, done: int, saved: Any) -> None:
-        self._stopped = False
+        self._stopped, self._packed = False, history.PackedRows()
+        self._best_row: list[Row] = []
         self._skipped: Tensor | int
         self._new_epoch()
         if saved is not None:
-            self.history, self._stopped = saved["history"], saved["stopped"]
+            self.history, self._stopped = history.unpack(saved["history"]), saved["stopped"]
             self.position = Position(*saved["position"])
-            self.adaptive.plan, self._tally = saved["plan"], Tally(saved["tally"])
+            self._tally = Tally(saved["tally"])
             self._taken, self._skipped, self._seconds = saved["taken"], saved["skipped"], saved["seconds"]
             self.on_resume(len(self.history))
-        self._judge()
+        self._judge(self.history)
+        if saved is not None:
+            self.adaptive.resume(saved["plan"], finished=self.finished or done == self.steps)
         if self.best is not None and self.best[0] != self.best_step:
             self.best = None
         notify(self.hooks, RunStart("train", done, tuple(self.history)))
@@ -68,7 +71,7 @@ class Epochs(Supervisor):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "history": self.history,
+            "history": self._packed.pack(self.history),
             "stopped": self._stopped,
             "position": self.position,
             "plan": self.adaptive.plan,
@@ -81,30 +84,46 @@ class Epochs(Supervisor):
     def _elapsed(self) -> float:
         return self._seconds + time.monotonic() - self._clock
 
-    def advance(self, step: Step, state: TrainState, item: Item, number: int) -> tuple[TrainState, Any, Any]:
-        epoch, before = len(self.history) + 1, state
+    def before_batch(self) -> None:
         if not self._announced:
             self._announced = True
-            notify(self.hooks, EpochStart("train", epoch))
+            notify(self.hooks, EpochStart("train", len(self.history) + 1))
+
+    def advance(self, step: Step, state: TrainState, item: Item, number: int) -> tuple[TrainState, Any, Any]:
+        epoch, before, plan = len(self.history) + 1, state, self.adaptive.plan
         notify(self.hooks, BatchStart("train", epoch, number, item.batch))
-        state, logs = (
-            step(state, item.batch) if self.stretch is None else self.stretch.step(state, item.batch)
-        )
+        try:
+            state, logs = (step if self.stretch is None else self.stretch.step)(state, item.batch)
+        except BaseException:
+            self.adaptive.plan = plan  # the last step is saved now, and this one will be taken again
+            raise
+        self.settled = False
+        result = self._after_step(before, state, logs, item, number)
+        self.settled = True
+        return result
+
+    def _after_step(
+        self, before: TrainState, state: TrainState, logs: Any, item: Item, number: int
+    ) -> tuple[TrainState, Any, Any]:
+        epoch = len(self.history) + 1
         logs = dict(logs)
         self._tally.add(_sums(logs.pop("sums", None), logs), logs.get("nonfinite"))
         self._taken, self._skipped = self._taken + 1, self._skipped + logs.get("nonfinite", 0)
-        self.position = Position(item.after.epoch + 1) if item.ends_epoch else item.after._replace(mark=None)
+        self.position = item.after._replace(mark=None)
         gradients = self.grad_fn and functools.partial(step_gradients, self.grad_fn, before, item.batch)
         state = self._consult(BatchEnd("train", epoch, number, logs, state, gradients))
 
-        full = item.ends_epoch if self.steps_per_epoch is None else self._taken == self.steps_per_epoch
+        if self.steps_per_epoch is not None or self._stopped:
+            full = self._taken == self.steps_per_epoch
+        elif full := item.ends_epoch():  # after the hooks, since it may read the next batch
+            self.position = Position(item.after.epoch + 1)
         self.save_now = full or self._stopped or number == self.steps
         if not self.save_now:
             return state, logs, None
         row = self._row(state, logs, epoch, number)
-        self.history = [*self.history, row]
+        self.history.append(row)
         state = self._consult(EpochEnd("train", epoch, row, tuple(self.history), state))
-        self._judge()
+        self._judge([row])
         if self.best_step == number:
             self.best = number, tree.copy(state)  # a step of the user's own may donate
         self._new_epoch()
@@ -116,7 +135,10 @@ class Epochs(Supervisor):
         if self.stretch is None or not self._taken:
             return None
         most = min(most, (self.steps_per_epoch or math.inf) - self._taken - 1)
-        if (taken := self.stretch.take(state, self.position, done, most, self._tally)) is None:
+        self.settled = False
+        taken = self.stretch.take(state, self.position, done, most, self._tally)
+        self.settled = True
+        if taken is None:
             return None
         state, nonfinite = taken
         self._taken, self._skipped = self._taken + len(nonfinite), self._skipped + nonfinite.sum()
@@ -147,11 +169,13 @@ class Epochs(Supervisor):
         assert event.state is not None
         return event.state
 
-    def _judge(self) -> None:
+    def _judge(self, rows: list[Row]) -> None:
+        """Take in new `rows` of the history."""
         self.finished = self._stopped or (self.epochs is not None and len(self.history) >= self.epochs)
         if self.monitor is not None:
-            best = scores.best_index(scores.scores(self.history, self.monitor), self.mode)
-            self.best_step = None if best is None else int(self.history[best]["step"])
+            rivals = [*self._best_row, *rows]
+            if (best := scores.best_index(scores.scores(rivals, self.monitor), self.mode)) is not None:
+                self._best_row, self.best_step = [rivals[best]], int(rivals[best]["step"])
 
 
 def _sums(sums: Loss | None, logs: dict[str, Any]) -> Loss:

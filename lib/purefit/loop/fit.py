@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -17,20 +17,23 @@ from purefit.errors import ConfigError, RunFolderError, require_positive
 from purefit.gradients import accumulate, gradient
 from purefit.hooks import scores
 from purefit.hooks.events import Hook, PerEpoch, RunEnd, notify
-from purefit.loop import result
+from purefit.jit.determinism import deterministic_kernels
+from purefit.loop import result, run_folder
 from purefit.loop.compiling import AdaptiveStep
+from purefit.loop.descriptions import describe_fit
 from purefit.loop.epochs import Epochs
-from purefit.loop.evaluation import Pass
-from purefit.loop.identity import describe_fit
+from purefit.loop.evaluation import Pass, source_of
+from purefit.loop.identity import Probe
 from purefit.loop.objective import objective, placed
 from purefit.loop.progress import Progress
 from purefit.loop.result import Run, Sequel
 from purefit.loop.stretch import Stretch
 from purefit.loop.train import train
+from purefit.losses import Loss
 from purefit.metrics import MetricSpecs
 from purefit.module import Model, trainable_parameters
 from purefit.precision import Precision
-from purefit.step import TrainStep, init_state, make_train_step
+from purefit.step import TrainState, TrainStep, init_state, make_train_step
 
 
 def fit(
@@ -67,6 +70,9 @@ def fit(
     save_minutes: float | None = None,
     keep: int = 3,
     config: dict[str, Any] | None = None,
+    overwrite: bool = False,
+    probe: bool = True,
+    max_nonfinite: int | None = None,
 ) -> Run:
     """Train a model, which stays as it was.
 
@@ -142,6 +148,7 @@ def fit(
         forward=loss_fn and (lambda state, batch: loss_fn(state.params, state.buffers, batch, state.key)),
         windows=micro_batches > 1,
     )
+    tried = _trial_step(step, loss_fn if valid is not None else None, deterministic, micro_batches > 1)
     monitor = monitor or ("val_loss" if valid is not None else None if loss is None else "loss")
     mode = scores.direction(monitor or "loss", mode)
 
@@ -155,15 +162,17 @@ def fit(
         alone = micro_batches == 1 and distributed.world().size == 1
         if unwatched and alone and isinstance(source, IndexedSource) and source.stacked:
             supervisor.stretch = Stretch(adaptive, source, display)
+        sources = {"training": source}
         if valid is not None:
             assert loss_fn is not None
             validation = Pass(
-                kinds.source(valid, training=False, **options[1]),
+                source_of(valid, **options[1]),
                 valid_steps,
                 watchers,
                 "valid",
                 deterministic,
-            )
+            ).checked()
+            sources["validation"] = validation.source
             supervisor.validate = lambda now, epoch: validation.evaluate(
                 loss_fn, now.params, now.buffers, epoch
             )
@@ -183,10 +192,10 @@ def fit(
             save_every=save_every,
             save_minutes=save_minutes,
             keep=keep,
-            config={
-                "fit": {**identity, "monitor": monitor, "mode": mode, "compile": compile},
-                **(config or {}),
-            },
+            config={"fit": {**identity, "monitor": monitor, "mode": mode}, **(config or {})},
+            overwrite=overwrite,
+            probe=probe and Probe(tried, planned, sources),
+            max_nonfinite=max_nonfinite,
             supervisor=supervisor,
         )
         [(state, _)] = collections.deque(states, maxlen=1)
@@ -194,7 +203,8 @@ def fit(
 
     if epochs is not None and len(supervisor.history) > epochs:
         raise RunFolderError(
-            f"the run in {run_dir} has had {len(supervisor.history)} epochs, more than {epochs}"
+            f"the run in {run_dir} has had {len(supervisor.history)} epochs, more than {epochs}. "
+            + run_folder.WAYS_ON
         )
     best = result.best_state(supervisor, state, run_dir)
     if restore_best and best is None:
@@ -203,6 +213,25 @@ def fit(
     trained = model.replace(params=chosen.params, buffers=chosen.buffers)
     sequel = Sequel(supervisor.position, source.per_epoch, settings, supervisor.best_step)
     return Run(trained, supervisor.history, state, best, adaptive.plan["form"] is not None, sequel)
+
+
+def _trial_step(
+    step: TrainStep, evaluates: Callable[..., Loss] | None, deterministic: bool, windows: bool
+) -> TrainStep:
+    """The eager step, which also logs what validation would make of its batch."""
+
+    def tried(state: TrainState, batch: Any) -> tuple[TrainState, Any]:
+        measured = {}
+        with deterministic_kernels() if deterministic else nullcontext():
+            if evaluates is not None:
+                own = distributed.without_fillers(batch[0] if windows else batch)[0]
+                with torch.no_grad(), suppress(Exception):  # validation's batches may have another form
+                    loss = evaluates(state.params, state.buffers, own, state.key, train=False)
+                    measured = {"val_loss": loss.value}
+            state, logs = step(state, batch)
+        return state, {**logs, **measured}
+
+    return tried
 
 
 def _options(

@@ -3,6 +3,9 @@
 import json
 import math
 import os
+import warnings
+import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +20,25 @@ _ROWS_AT_ONCE = 100  # reading a row makes the host wait for the device
 
 
 def read_history(run_dir: Directory) -> list[dict[str, Any]]:
-    """The rows so far. JSON has no NaN or infinity, so those are `None`. A sweep's values are lists."""
-    *whole_lines, _ = (Path(run_dir) / NAME).read_bytes().split(b"\n")
-    return [json.loads(line) for line in whole_lines]
+    """The rows so far. JSON has no NaN or infinity, so those are `None`. A sweep's values are lists.
+
+    A damaged row is left out, with a warning.
+    """
+    *lines, _ = (path := Path(run_dir) / NAME).read_bytes().split(b"\n")
+    rows = list(map(_row, lines))
+    if None in rows:
+        warnings.warn(
+            f"{path} is damaged in line {rows.index(None) + 1:,}; such rows are left out", stacklevel=2
+        )
+    return [row for row in rows if row is not None]
+
+
+def _row(line: bytes) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
 def scalars(logs: Any) -> dict[str, Any]:
@@ -77,10 +96,29 @@ class HistoryFile:
 
 
 def _is_row_up_to(line: bytes, step: int) -> bool:
-    try:
-        return json.loads(line)["step"] <= step
-    except (ValueError, KeyError, TypeError):  # what a crash left
-        return False
+    return (row := _row(line)) is not None and row["step"] <= step
+
+
+class PackedRows:
+    """Rows as compressed JSON Lines, so that each checkpoint can hold them all at a few bytes for each."""
+
+    def __init__(self) -> None:
+        self._packer, self._content, self._count = zlib.compressobj(), bytearray(), 0
+
+    def pack(self, rows: Sequence[dict[str, Any]]) -> bytes:
+        """`rows` must begin with those of the last call, which are not encoded again."""
+        for row in rows[self._count :]:  # one by one, so that the bytes do not depend on when it was saved
+            self._content += self._packer.compress(f"{json.dumps(row)}\n".encode())
+            self._content += self._packer.flush(zlib.Z_SYNC_FLUSH)
+        self._count = len(rows)
+        return bytes(self._content)
+
+
+def unpack(packed: bytes | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The rows that `PackedRows` packed. A run of format 1 has them as a list."""
+    if isinstance(packed, list):
+        return packed
+    return [json.loads(line) for line in zlib.decompressobj().decompress(packed).splitlines()]
 
 
 def _plain(value: Any) -> Any:

@@ -1,60 +1,176 @@
-"""What tells one run from another, and how a checkpoint becomes a state again."""
+"""Where a start of a run goes on: its state, its step, and its place in the data."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import functools
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
-import optree
+import torch
 
-from purefit import optim
-from purefit.checkpoint import Checkpoint
-from purefit.errors import RunFolderError
-from purefit.step import TrainState
+from purefit import distributed, nested, seeding, tree
+from purefit.data.feed import Item, feed
+from purefit.data.source import Position, Source
+from purefit.errors import DataError, RunFolderError
+from purefit.loop import contents, guards, run_folder
+from purefit.loop.identity import Identity, Probe
+from purefit.loop.journal import Journal
+from purefit.text import printable
 from purefit.tree import Tree
 
 
-def _is_train_state(node: Any) -> bool:
-    return isinstance(node, TrainState)
+@dataclass
+class Reader:
+    """The batches of a run that begins after step `start`, at `position` if that is given."""
+
+    source: Source
+    start: int
+    position: Position | None
+    steps: int | None
+    epochs: int | None
+    micro_batches: int | None
+    marked: bool
+    _begun: Iterator[Item] | None = None  # from `start` on. A stream cannot be asked twice for one batch.
+
+    def items(self, done: int, position: Position | None, *, unlimited: bool = False) -> Iterator[Item]:
+        """Those after step `done`, which ended at `position` if that is known."""
+        skip, window, source = 0, self.micro_batches or 1, self.source
+        if position is None and source.seeks and source.per_epoch:
+            epoch, windows = divmod(done, -(-source.per_epoch // window))
+            position = Position(epoch, windows * window)
+        elif position is None:
+            position, skip = Position(), done
+        steps = None if self.steps is None or unlimited else self.steps - done + skip
+        items = feed(
+            source,
+            position,
+            steps=steps,
+            epochs=self.epochs,
+            micro_batches=self.micro_batches,
+            marked=self.marked,
+        )
+        return itertools.islice(items, skip, None)
+
+    def first_batch(self, saved: Position | None, device: torch.device) -> Any:
+        """That of the run's first step. `saved` is where the run has got to, if it is resumed."""
+        if self.source.seeks:
+            with seeding.seeded(0):
+                return nested.to_device(next(self.items(0, None, unlimited=True)).batch, device)
+        origin = saved and saved.mark and saved.mark.get("origin")
+        items = self.items(
+            self.start, (self.position or Position())._replace(mark=origin) if origin else self.position
+        )
+        if (first := next(items, None)) is None:
+            return None
+        self._begun = itertools.chain([first], items)
+        return nested.to_device(first.batch, device)
+
+    def after(self, done: int, saved: Position | None, deadline: float | None = None) -> Iterator[Item]:
+        """The items after step `done`, whose position was `saved` if it has a checkpoint of the loop's.
+
+        A stream with no state is read again up to there, and compared, but not past the `deadline`.
+        """
+        begun, self._begun = self._begun, None
+        if self.source.seeks or (saved is not None and not self.source.replays):
+            return self.items(done, saved or (self.position if done == self.start else None))
+        items, last = begun or self.items(self.start, self.position), None
+        for _ in range(done - self.start):
+            if deadline is not None and distributed.maximum(time.monotonic() > deadline):
+                return iter(())
+            if (last := _next_or_none(items)) is None:
+                break
+        if saved is not None and not (last and _is_at(last.position(), saved)):
+            raise DataError(
+                f"batch {saved.done:,} of the stream is not the one that the run saw before it stopped, or "
+                "an earlier one is not. Either the data has changed, or the stream has randomness of its own "
+                f"that needs a seed. {run_folder.WAYS_ON}"
+            )
+        return items
 
 
-def train_states(state: Tree) -> list[TrainState]:
-    """Those in a tree, which may be one itself or, as for a GAN, hold several."""
-    return [node for node in optree.tree_leaves(state, is_leaf=_is_train_state) if _is_train_state(node)]
-
-
-def identity(state: Tree) -> dict[str, Any]:
-    """The seeds and settings of a first state. Not its weights: a module may draw new ones each time."""
-    states = train_states(state)
-    settings = [optim.hyperparameters(one.opt_state) for one in states]
-    return {
-        "seed": [{"key": one.key.tolist()} for one in states],
-        "optimizer": [{name: value.tolist() for name, value in found.items()} for found in settings],
-    }
-
-
-@contextmanager
-def first_state_hint(state: Tree) -> Iterator[None]:
-    """A notebook cell that runs twice passes the state that its own loop has left behind."""
+def _next_or_none(items: Iterator[Item]) -> Item | None:
     try:
-        yield
-    except RunFolderError as error:
-        if any(one.step.any() for one in train_states(state)):
-            error.add_note("This state has been trained already. To resume, pass the run's first state.")
-        raise
+        return next(items, None)
+    except DataError:  # it has ended early
+        return None
 
 
-def restored(saved: Checkpoint, fresh: Tree) -> Tree:
-    """The saved state, if the schedules of the `fresh` one agree with what it has followed so far."""
+def _is_at(now: Position, saved: Position) -> bool:
+    return (now.epoch, now.done) == (saved.epoch, saved.done) and saved.mark.items() <= now.mark.items()
 
-    def go_on(node: Any, first: Any) -> Any:
-        if not _is_train_state(node):
-            return node
-        try:
-            return node.replace(opt_state=optim.continue_schedules(node.opt_state, first.opt_state))
-        except ValueError as error:
+
+@dataclass
+class Start:
+    """What a start of a run goes on from."""
+
+    state: Tree
+    done: int
+    extras: dict[str, Any] = field(default_factory=dict)  # those of the checkpoint, if there is one
+    identity: Identity | None = None
+    journal: Journal | None = None
+
+    @property
+    def position(self) -> Position | None:
+        return Position(**self.extras["position"]) if "position" in self.extras else None
+
+    def deadline(self) -> float:
+        """Until when a finished run may check its data."""
+        return time.monotonic() + contents.budget(self.identity.run_seconds if self.identity else 0)
+
+    def announce(self, *, finished: bool) -> None:
+        """Say what this start does, or refuse it if it would only return other first weights' result."""
+        if not self.extras or self.identity is None or self.journal is None:
+            return
+        weights = self.identity.other_weights and run_folder.some(self.identity.other_weights)
+        if finished and weights:
+            raise self.identity.refusal(
+                [
+                    f"it began from other first weights ({weights}), and has nothing left to train. If they "
+                    "are drawn at random, seed torch before you build the model; pf.checkpoint.restore reads "
+                    "the result"
+                ]
+            )
+        line = f"going on from step {self.done:,}"
+        if finished:
+            line = f"the run had ended at step {self.done:,}, so nothing was trained"
+        elif weights:
+            line += f". The first weights differ from the run's ({weights}), and are not used"
+        if distributed.is_main():
+            print(printable(f"purefit: {self.journal.folder}: {line}"), file=sys.stderr)
+
+
+def open_run(
+    stack: ExitStack,
+    journal: Journal | None,
+    reader: Reader,
+    state: Tree,
+    config: Any,
+    probe: Probe | None,
+    *,
+    supervised: bool,
+) -> Start:
+    """Hold the run's folder until `stack` closes, and refuse it if it is another run's."""
+    if journal is None:
+        if distributed.world().size > 1:
+            guards.require_equal_data(reader.source.describe())
+        return Start(state, reader.start)
+    described = {"config": config, "data": reader.source.describe(), "micro_batches": reader.micro_batches}
+    guards.require_equal_data(described["data"])
+    # A checkpoint that was saved by hand lacks a supervisor's state, such as the history of a `fit`.
+    record, saved = stack.enter_context(journal.opened(by_hand=not supervised))
+    identity = Identity(journal.folder, record, described, state)
+    start = Start(state, reader.start, {}, identity, journal)
+    if saved is not None:
+        start.state, start.done = identity.restored(saved), saved.step
+        start.extras = {"logs": None, **(saved.extras if run_folder.is_loops(saved.extras) else {})}
+        if reader.steps is not None and saved.step > reader.steps:
             raise RunFolderError(
-                f"cannot go on from {saved.folder}: {error}. Keep the old schedule for those steps, as "
-                "pf.optim.join can, or start in a new folder from the saved parameters"
-            ) from None
-
-    return optree.tree_map(go_on, saved.fill(fresh), fresh, is_leaf=_is_train_state)
+                f"the run in {journal.folder} is already at step {saved.step}, past the {reader.steps} asked "
+                f"for. {run_folder.WAYS_ON}"
+            )
+    first_batch: Callable[[], Any] = functools.partial(reader.first_batch, start.position, tree.device(state))
+    identity.compare(probe, first_batch, saved)
+    return start

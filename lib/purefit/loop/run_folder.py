@@ -3,10 +3,10 @@
 import json
 import platform
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import filelock
 import numpy as np
@@ -15,28 +15,56 @@ import torch
 from purefit import files, tree, version
 from purefit.checkpoint import Directory
 from purefit.errors import RunFolderError
+from purefit.text import printable
 
-VERSION = 1
+Record: TypeAlias = dict[str, Any]
+
+VERSION = 2
 RECORD, LOCK = "run.json", ".lock"
+LOOP_SECTIONS = ("id", "train", "environment", "probe")
 WHERE_KNOWN = "attributes"  # values under this key are compared only if both runs have them
+WAYS_ON = (
+    "To start a new run, choose another folder, or delete this run with overwrite=True "
+    "(--overwrite for `purefit train`)"
+)
+
+
+class Held(NamedTuple):
+    """A folder whose lock the caller has, and may hand on to the loop."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
 
 @contextmanager
-def hold(run_dir: Directory) -> Iterator[Path]:
-    """Make the folder if need be, and keep other processes out of it. One process may hold it twice."""
+def hold(run_dir: Directory) -> Iterator[Held]:
+    """Make the folder if need be, and keep other runs out of it, in this process too."""
+    if isinstance(run_dir, Held):
+        yield run_dir
+        return
     folder = Path(run_dir)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder.resolve() / LOCK, timeout=0, is_singleton=True, thread_local=False)
+        lock = filelock.FileLock(folder.resolve() / LOCK, timeout=0, thread_local=False)
         lock.acquire()
     except filelock.Timeout:
-        raise RunFolderError(f"another process is training in {folder}") from None
+        raise RunFolderError(
+            f"another process is training in {folder}, or another loop of this one is. A pf.train that was "
+            "left by `break` holds its folder while a variable refers to it: call its close()"
+        ) from None
     except OSError as error:
         raise RunFolderError(f"cannot use {folder} as a run folder: {error}") from error
     try:
-        yield folder
+        yield Held(folder)
     finally:
         lock.release()
+
+
+def is_loops(extras: Any) -> bool:
+    """Whether the loop, of any release, wrote the checkpoint with these extras."""
+    return isinstance(extras, dict) and "nonfinite_streak" in extras
 
 
 def read_record(run_dir: Directory) -> dict[str, Any]:
@@ -46,12 +74,12 @@ def read_record(run_dir: Directory) -> dict[str, Any]:
         return {}
     try:
         record = json.loads(path.read_bytes())
-        version = int(record.pop("format"))
+        written = int(record.pop("format"))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise RunFolderError(f"{path} is damaged, or was not written by purefit: {error!r}") from None
-    if version > VERSION:
+    if written > VERSION:
         raise RunFolderError(
-            f"{path} has format {version}, and this purefit reads up to {VERSION}; upgrade it"
+            f"{path} has format {written}, and this purefit reads up to {VERSION}; upgrade it"
         )
     return record
 
@@ -64,51 +92,58 @@ def _write_record(run_dir: Directory, record: dict[str, Any]) -> None:
         raise RunFolderError(f"cannot write {Path(run_dir) / RECORD}: {error}") from error
 
 
-def forget(run_dir: Directory, *sections: str) -> None:
-    """Remove sections from the record."""
+def replace(run_dir: Directory, names: Collection[str], sections: Record) -> None:
+    """Put `sections` in the place of the record's sections with these `names`."""
     record = read_record(run_dir)
-    if record.keys() & set(sections):
-        _write_record(run_dir, {name: values for name, values in record.items() if name not in sections})
+    changed = {name: values for name, values in record.items() if name not in names} | sections
+    if changed != record:
+        _write_record(run_dir, changed)
 
 
-def _record(run_dir: Directory, section: str, values: dict[str, Any]) -> list[str]:
-    """Write a new section, or list how `values` differ from the recorded one."""
-    record, values = read_record(run_dir), json.loads(json.dumps(values))
-    if section not in record:
-        _write_record(run_dir, {**record, section: values})
-        return []
-    before, now = tree.flatten(record[section]), tree.flatten(values)
+class Change(NamedTuple):
+    path: str
+    before: Any
+    now: Any
+
+    def __str__(self) -> str:
+        return f"{self.path} was {self.before!r} and is now {self.now!r}"
+
+
+def differences(recorded: Any, values: Any) -> list[Change]:
+    """How JSON `values` differ from `recorded` ones."""
+    before, now = tree.flatten(recorded), tree.flatten(json.loads(json.dumps(values)))
     return [
-        f"{path} was {before.get(path)!r} and is now {now.get(path)!r}"
+        Change(path, before.get(path), now.get(path))
         for path in sorted(before.keys() | now.keys())
         if f".{WHERE_KNOWN}." not in path or (path in before and path in now)
         if repr(before.get(path)) != repr(now.get(path)) and before.get(path) != now.get(path)
     ]
 
 
-def require_same(run_dir: Directory, section: str, values: dict[str, Any]) -> None:
-    """Record JSON `values` the first time, and refuse other ones ever after."""
-    if differences := _record(run_dir, section, values):
-        raise RunFolderError(
-            f"{run_dir} belongs to another run: {'; '.join(differences[:8])}. "
-            "Go back to its settings, or choose a new folder"
-        )
+def some(paths: list[str]) -> str:
+    return ", ".join(paths[:3]) + (f" and {len(paths) - 3:,} more" if len(paths) > 3 else "")
 
 
-def note_environment(run_dir: Directory, device: torch.device, ranks: int) -> None:
-    """Record what the bits depend on, and warn when a run goes on with something else."""
-    on_gpu = device.type == "cuda"
-    environment = {
+def another_run(run_dir: Directory, reasons: list[str]) -> RunFolderError:
+    """The last of the `reasons` is always given."""
+    shown = "; ".join([*reasons[:-1][:7], reasons[-1]])
+    return RunFolderError(printable(f"{run_dir} belongs to another run: {shown}. {WAYS_ON}"))
+
+
+def environment(device: torch.device, ranks: int) -> Record:
+    """What the bits depend on."""
+    return {
         "purefit": version.VERSION,
         "python": platform.python_version(),
         "numpy": np.__version__,
         "torch": str(torch.__version__),
-        "device": torch.cuda.get_device_name(device) if on_gpu else device.type,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "threads": torch.get_num_threads(),
         "ranks": ranks,
     }
-    if differences := _record(run_dir, "environment", environment):
-        warnings.warn(
-            f"the run in {run_dir} goes on, but may round differently: {'; '.join(differences)}", stacklevel=2
-        )
+
+
+def warn_of_rounding(run_dir: Directory, recorded: Record, now: Record) -> None:
+    if changes := "; ".join(map(str, differences(recorded, now))):
+        warnings.warn(f"the run in {run_dir} goes on, but may round differently: {changes}", stacklevel=2)

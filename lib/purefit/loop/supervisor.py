@@ -17,9 +17,13 @@ class Supervisor:
     finished = False  # ends the run
     best_step: int | None = None  # whose checkpoint is never removed
     save_now = False  # asks for a checkpoint of the step just taken
+    settled = True  # false while `state_dict` is ahead of the last step that `advance` returned
 
     def begin(self, state: Tree, done: int, saved: Any) -> None:
         """`saved` is the `state_dict` that was stored with the checkpoint, on a resume."""
+
+    def before_batch(self) -> None:
+        """The next batch is about to be read."""
 
     def advance(self, step: Step, state: Tree, item: Item, number: int) -> tuple[Tree, Any, Any]:
         """Take step `number`. Gives the state, the logs, and `None` or a function for a history row."""

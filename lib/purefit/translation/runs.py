@@ -55,7 +55,6 @@ def claim(
     settings = {name: value for name, value in dataclasses.asdict(config).items() if name not in _FREE}
     if not (started := has_started(folder)):
         (folder / TOKENIZER).unlink(missing_ok=True)  # first: without the record it looks like the user's
-        run_folder.forget(folder, _SECTION)
     identity: dict[str, Any] = {
         "config": settings,
         "compiled": compiled,
@@ -66,9 +65,14 @@ def claim(
         settings["tokenize"] = "13a"
     elif config.tokenize == "13a":
         identity[_CHOSE_13A] = True
-    run_folder.require_same(folder, _SECTION, identity)
     if not started:
+        run_folder.replace(folder, [_SECTION], {_SECTION: identity})
         files.write_whole(folder / TOKENIZER, tokenizer.definition.encode())
+        return
+    if not compiled:  # the user may give up compiling, and with it the bits of an uninterrupted run
+        identity["compiled"] = _recorded(folder).get("compiled")
+    if changes := run_folder.differences(_recorded(folder), identity):
+        raise run_folder.another_run(folder, list(map(str, changes)))
 
 
 def read_config(run_dir: Directory) -> TrainConfig:

@@ -1,5 +1,6 @@
 """From a corpus to a trained model in a run folder."""
 
+import collections
 import dataclasses
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -13,7 +14,7 @@ from purefit import files
 from purefit.checkpoint import Directory
 from purefit.errors import ConfigError, MissingExtraError
 from purefit.jit.determinism import deterministic_kernels
-from purefit.loop import run_folder
+from purefit.loop import ownership, run_folder
 from purefit.nn import Params
 from purefit.step import TrainStep
 from purefit.text import printable
@@ -75,6 +76,7 @@ def train(
     device: torch.device | str = "cpu",
     compile: bool = True,
     save_every: int = 500,
+    overwrite: bool = False,
     report: Callable[[str], None] = lambda line: None,
 ) -> None:
     """Train in `run_dir`, or go on from its newest checkpoint. `load` then gives the model.
@@ -90,6 +92,7 @@ def train(
         device: Where to train.
         compile: False runs eagerly.
         save_every: Steps between checkpoints.
+        overwrite: Delete the run that `run_dir` holds, and start afresh.
         report: Is told about the data and the model, on rank 0.
     """
     folder, device = Path(run_dir), pf.distributed.local_device(device)
@@ -104,6 +107,9 @@ def train(
 
         def claim() -> tuple[TrainConfig, str]:
             stack.enter_context(run_folder.hold(folder))
+            if overwrite:
+                collections.deque(corpus, maxlen=0)  # a file that is refused must not cost the old run
+                ownership.clear(folder)
             return _settle(folder, config, stored, tokenizer, init_from, device, compile)
 
         config, definition = pf.distributed.on_main(claim)
@@ -123,10 +129,11 @@ def train(
             state,
             batches,
             config.steps,
-            folder,
+            run_folder.Held(folder),
             save_every=save_every,
             keep=config.keep,
             config={"valid": pf.data.fingerprint([clean(side) for pair in valid_texts for side in pair])},
+            probe=False,  # the settings and the tokens decide all that this step computes
             supervisor=validation,
         )
         del state  # or the first one would stay in memory to the end

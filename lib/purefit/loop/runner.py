@@ -1,0 +1,201 @@
+"""The loop itself: taking steps, saving them, and leaving safely."""
+
+import itertools
+import math
+import os
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from purefit import distributed, nested, tree
+from purefit.data.feed import Item
+from purefit.data.source import Position
+from purefit.jit.outcomes import Outcomes
+from purefit.loop import guards, resuming
+from purefit.loop.identity import Probe
+from purefit.loop.journal import Journal
+from purefit.loop.signals import StopRequests
+from purefit.loop.skips import SkipWatch
+from purefit.loop.supervisor import Step, Supervisor
+from purefit.tree import Tree
+
+
+class _Unsaved(NamedTuple):
+    """The newest step."""
+
+    done: int
+    state: Tree
+    logs: Any
+    item: Item
+    unchanged: guards.Seal
+
+
+@dataclass
+class Runner:
+    step: Step
+    reader: resuming.Reader
+    save_every: int | None
+    save_minutes: float | None
+    max_nonfinite: int | None
+    supervisor: Supervisor
+    journal: Journal | None
+    requests: StopRequests = field(default_factory=StopRequests)
+    unsaved: _Unsaved | None = None
+
+    def run(self, state: Tree, config: Any, probe: Probe | None) -> Generator[tuple[Tree, Any], None, None]:
+        supervisor, reader = self.supervisor, self.reader
+        with ExitStack() as stack:
+            signals = stack.enter_context(ExitStack())  # it closes last, when all is on the disk
+            supervised = type(supervisor) is not Supervisor
+            start = resuming.open_run(
+                stack, self.journal, reader, state, config, probe, supervised=supervised
+            )
+            state, done, extras = start.state, start.done, start.extras
+            self.skips = SkipWatch(self.max_nonfinite, reader.start, extras)
+            self.outcomes = Outcomes(extras.get("outcomes"))
+            supervisor.begin(state, done, extras.get("supervisor"))
+            if extras.get("yielded") is False and not self._is_last(done):
+                yield state, extras["logs"]
+
+            items = reader.after(done, start.position, start.deadline() if self._is_last(done) else None)
+            item = self._next(items, done)
+            start.announce(finished=item is None)
+            if item is not None:
+                start.state = None  # or it would stay in memory to the end
+                stack.callback(self._save_on_leaving, os.getpid())
+                steps = self._steps(start, state, item, items, signals)
+                del state, item, items
+                yield from steps
+                return
+            self.skips.finish(done)
+            self._begin(start, state)
+        if extras:
+            yield state, extras["logs"]
+
+    def _steps(
+        self, start: resuming.Start, state: Tree, item: Item | None, items: Iterator[Item], signals: ExitStack
+    ) -> Generator[tuple[Tree, Any], None, None]:
+        supervisor, journal, requests = self.supervisor, self.journal, self.requests
+        done, device, cut_graph = start.done, tree.device(state), guards.GraphCutter(state)
+        while item is not None:
+            done, item = done + 1, item._replace(batch=nested.to_device(item.batch, device))
+            with self.outcomes:
+                state, logs, row = supervisor.advance(self.step, state, item, done)
+            self.unsaved = None
+            state, logs = cut_graph(state, logs)
+            self.skips.add(logs, done, item.batch)
+            if is_last := self._is_last(done):
+                self.skips.finish(done)
+            if done == start.done + 1:
+                guards.require_equal_ranks(state)
+                if journal is not None:  # before the first step, there is nothing to save
+                    self._begin(start, state)
+                    requests.listen(signals)
+            if journal is not None:
+                journal.log(row and row())
+                self.unsaved = _Unsaved(done, state, logs, item, guards.Seal(state))
+                self._stop_if_asked(yielded=False)
+                if is_last or supervisor.save_now or self._is_due(done, journal):
+                    self._save(wait=is_last)
+            requests.allow()
+            yield state, logs
+            requests.defer()
+            if journal is not None and (requests.received or distributed.world().size > 1):
+                self._stop_if_asked(yielded=True)
+            if hurried := supervisor.hurry(state, done, self._steps_before_a_stop(done)):
+                state, flags, position = hurried
+                self.unsaved, done = None, done + len(flags)
+                self.skips.add_flags(flags, done, self._batches_before(done, position))
+                if journal is not None:
+                    self.unsaved = _Unsaved(
+                        done, state, None, item._replace(after=position), guards.Seal(state)
+                    )
+                items = self.reader.items(done, position)
+            item = self._next(items, done)
+        self.skips.finish(done)
+        if journal is not None:
+            self._save(wait=True)
+            self._stop_if_asked(yielded=True)
+        self.skips.report(done)
+
+    def _is_last(self, done: int) -> bool:
+        return done == self.reader.steps or self.supervisor.finished
+
+    def _begin(self, start: resuming.Start, state: Tree) -> None:
+        if self.journal is not None and start.identity is not None:
+            self.journal.begin(start.identity.sections(), start.done, state)
+
+    def _next(self, items: Iterator[Item], done: int) -> Item | None:
+        if self._is_last(done):
+            return None
+        self.supervisor.before_batch()
+        try:
+            self.requests.allow()  # a stream may wait for its next batch for ever
+            return next(items, None)
+        except Exception:
+            if self.requests.received:  # a signal to the whole job also ends the loader's workers
+                self.requests.obey(self.requests.received)
+            raise
+        finally:
+            self.requests.defer()
+
+    def _batches_before(self, done: int, position: Position) -> Any:
+        """`step -> its batch`, for the steps that a supervisor took in a hurry, up to `position`."""
+
+        def batch_of(step: int) -> Any:
+            before = position._replace(done=position.done - (done - step) - 1)
+            return next(itertools.islice(self.reader.items(step - 1, before), 1)).batch
+
+        return batch_of
+
+    def _stop_if_asked(self, *, yielded: bool) -> None:
+        if number := self.requests.agreed():
+            self._save(wait=True, yielded=yielded)
+            self.requests.obey(number)
+
+    def _save(self, *, wait: bool, yielded: bool = True, now: bool = False) -> None:
+        """A step that is saved without being `yielded` is the first that a resumed run yields."""
+        assert self.journal is not None
+        if (unsaved := self.unsaved) is not None:
+            self.unsaved = None
+            if not unsaved.unchanged.holds(unsaved.state):
+                warnings.warn(
+                    f"step {unsaved.done:,} is not saved: its state has been written over", stacklevel=1
+                )
+            else:
+                self.skips.check(unsaved.done)
+                extras = {
+                    "position": unsaved.item.position()._asdict(),
+                    "logs": _storable(unsaved.logs),
+                    "yielded": yielded,
+                    "outcomes": self.outcomes.state_dict(),
+                    "supervisor": self.supervisor.state_dict(),
+                    **self.skips.state_dict(),
+                }
+                self.journal.save(unsaved.done, unsaved.state, extras, self.supervisor.best_step, now=now)
+        if wait:
+            self.journal.wait()
+
+    def _save_on_leaving(self, process: int) -> None:
+        """After `break` or an error. The other ranks may be gone, so nothing here waits for them."""
+        self.requests.defer()
+        if self.journal is not None and self.supervisor.settled and os.getpid() == process:
+            self._save(wait=False, now=True)
+
+    def _steps_before_a_stop(self, done: int) -> float:
+        """How many steps lie before the next that is saved by its number, or is the last."""
+        to_save = self.save_every - done % self.save_every if self.journal and self.save_every else math.inf
+        return min(to_save, math.inf if self.reader.steps is None else self.reader.steps - done) - 1
+
+    def _is_due(self, done: int, journal: Journal) -> bool:
+        by_steps = self.save_every is not None and done % self.save_every == 0
+        return by_steps or (self.save_minutes is not None and journal.minutes_unsaved() >= self.save_minutes)
+
+
+def _storable(logs: Any) -> Any:
+    return tree.map(lambda x: x if isinstance(x, (Tensor, np.ndarray, int, float, str)) else None, logs)
