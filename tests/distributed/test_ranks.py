@@ -110,9 +110,9 @@ def test_one_rank_writes_and_prints_and_the_others_resume_without_its_disk(ranks
     ("name", "message"),
     [
         ("no all_reduce", "PurefitError: .* Wrap the gradient function in pf.all_reduce"),
-        ("other data", "PurefitError: .*different data. Give each the whole"),
+        ("other data", "DataError: .*different data. Give each the whole"),
         ("other streams", "DataError: .*Give each the whole"),
-        ("other seeds", "PurefitError: .*with one seed"),
+        ("other seeds", "DataError: .*with one seed"),
         ("other models", r"PurefitError: w is .*\[2\].* on rank 0, but .*\[3\].* on rank 1"),
         ("sampler", "DataError: remove the DistributedSampler"),
         ("file for a folder", "RunFolderError: cannot use .*train.en as a run folder"),
@@ -140,7 +140,7 @@ def test_restarts_end_on_the_bits_of_the_uninterrupted_run(ranks, restarted, fol
 
 def test_a_dead_rank_fails_the_other_and_sigterm_to_one_saves_and_ends_both(restarted, folder):
     notes = [(folder / f"notes-{rank}").read_text().splitlines() for rank in range(2)]
-    later = ["starts at 4", "exits with 143", "starts at 7"]
+    later = ["starts at 5", "exits with 143", "starts at 7"]  # rank 0 saved its last step as it failed
     assert notes == [["starts at 0", "fails", *later], ["starts at 0", *later]]
 
 
