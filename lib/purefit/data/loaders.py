@@ -19,7 +19,7 @@ from torch.utils import data
 
 from purefit import seeding
 from purefit.data.hashing import fingerprint
-from purefit.data.source import Position, Share, own_rows, shard
+from purefit.data.source import Position, Share, evenly_spaced, own_rows, shard
 from purefit.distributed import Filler
 from purefit.errors import DataError
 
@@ -32,6 +32,7 @@ _KEPT = (
     "persistent_workers",
 )
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_SAMPLED_EXAMPLES = 100
 _DESCRIBED_BATCHES = 100  # planning a whole epoch of a large data set takes seconds
 
 
@@ -227,7 +228,7 @@ class LoaderSource:
                 "not be resumed or shared among ranks. Have it draw from a global generator, "
                 "or give it set_epoch(epoch)"
             )
-        if (sample := self._sample(plan)) != self._sample(plan):
+        if (sample := self._three_batches(plan)) != self._three_batches(plan):
             raise DataError(
                 "the data set gives other examples each time, even under one seed, so a run could not be "
                 "resumed or shared among ranks. Have it draw from the global generator of torch, NumPy or "
@@ -252,7 +253,14 @@ class LoaderSource:
             for key in sorted(set(map(int, drawable)).difference(*plan)):
                 yield self._fetcher[_Job(key, 0, 0, [key])]
 
-    def _sample(self, plan: list[list[Any]]) -> str:
+    def sample(self, steps: int | None) -> tuple[Any, Callable[[], list[Any]]]:
+        plan, dataset = self._plan(0, steps), self._loader.dataset
+        keys = evenly_spaced([key for batch in plan for key in batch], _SAMPLED_EXAMPLES)
+        whole = dataset.tensors if type(dataset) is data.TensorDataset else None
+        layout = fingerprint([[[len(batch), batch] for batch in plan], whole])
+        return layout, lambda: [self._fetcher[_Job(0, 0, 0, [key])] for key in keys]
+
+    def _three_batches(self, plan: list[list[Any]]) -> str:
         """The fingerprint of three batches, since reading them all could take hours."""
         chosen, sampler = plan[:3], getattr(self._batcher, "sampler", None)
         if plan and type(sampler) is data.SequentialSampler and type(self._batcher) is data.BatchSampler:

@@ -1,6 +1,6 @@
 """What the loop needs of any kind of data, and how a batch is shared among ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -43,6 +43,18 @@ class Source(Protocol):
 
     def survey(self) -> Iterator[Any]:
         """All that it holds, the same on any rank, with no effect on later reads. A stream gives nothing."""
+
+    def sample(self, steps: int | None) -> tuple[Any, Callable[[], list[Any]]]:
+        """For ranks to compare its first `steps` batches: plain data, and a function that loads a few items.
+
+        For every rank to load them all would undo the sharing.
+        """
+
+
+def evenly_spaced(items: Sequence[Any], count: int) -> Sequence[Any]:
+    if len(items) <= count:
+        return items
+    return [items[i * (len(items) - 1) // (count - 1)] for i in range(count)]
 
 
 def own_rows(size: int) -> tuple[Tensor, bool]:
@@ -92,3 +104,7 @@ class IndexedSource:
 
     def survey(self) -> Iterator[Any]:
         return self._batches.epoch()
+
+    def sample(self, steps: int | None) -> tuple[Any, Callable[[], list[Any]]]:
+        indices = evenly_spaced(range(self._batches.per_epoch)[:steps], 3)
+        return self.describe().get("fingerprint"), lambda: [self._batches.load(0, index) for index in indices]

@@ -125,6 +125,9 @@ class StreamSource:
     def survey(self) -> Iterator[Any]:
         return iter(())
 
+    def sample(self, steps: int | None) -> tuple[Any, Callable[[], list[Any]]]:
+        return None, list  # each batch is compared as it is read
+
 
 class _NotingShortBatches:
     def __init__(self, collate: Callable[[Any], Any], size: int) -> None:

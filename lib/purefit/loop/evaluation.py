@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from purefit import distributed, gradients, nested, random, seeding, tree
-from purefit.data import fingerprint, hashing, kinds, loaders
-from purefit.data.source import IndexedSource, Position, Share, Source
-from purefit.errors import DataError, PurefitError, require_positive
+from purefit import distributed, gradients, nested, random, tree
+from purefit.data import agreement
+from purefit.data.source import Position, Share, Source
+from purefit.errors import DataError, require_positive
 from purefit.hooks.events import (
     BatchEnd,
     BatchStart,
@@ -36,9 +36,6 @@ from purefit.supervised import forward, inputs_and_target
 
 Result = TypeVar("Result")
 
-_COMPARED_EXAMPLES, _COMPARED_BATCHES = 100, 3  # for every rank to load them all would undo the sharing
-_READS = 5  # of examples that differ among the ranks, to see how much they differ on one
-
 
 class Pass(NamedTuple):
     """The settings of a pass."""
@@ -56,7 +53,7 @@ class Pass(NamedTuple):
         A pass that is not checked beforehand checks itself each time. A stream is compared as it is read.
         """
         if not self.ranks_agree and distributed.world().size > 1:
-            _require_same_data(self.source, self.steps, self.phase)
+            agreement.require_same_data(self.source, self.steps, f"{self.phase} data")
         return self._replace(ranks_agree=True)
 
     def over(
@@ -92,99 +89,6 @@ class Pass(NamedTuple):
         return values
 
 
-def source_of(data: Any, batch_size: int | None = None, **options: Any) -> Source:
-    """`kinds.source` for a pass. If one rank's data is refused, as an empty share is, all ranks raise."""
-    try:
-        source = kinds.source(data, batch_size, training=False, **options)
-    except PurefitError as error:
-        _require_same(str(error), "data")
-        raise
-    _require_same(None, "data")
-    return source
-
-
-def _require_same(value: Any, what: str) -> None:
-    if any(other != value for other in distributed.gather(value)):
-        raise _different(what)
-
-
-def _different(what: str) -> DataError:
-    return DataError(
-        f"the ranks were given different {what}. Give each the whole of it, in one order and with the same "
-        "settings: purefit shares each batch among them"
-    )
-
-
-def _require_same_data(source: Source, steps: int | None, phase: Phase) -> None:
-    """Examples may have randomness of their own, since only one rank's draw of each is used."""
-    what, (layout, load) = f"{phase} data", _evidence(source, steps)
-    _require_same((type(source).__name__, source.per_epoch, steps, layout), what)
-    reads = [_summary(load)]
-    first = distributed.gather(reads[0])
-    if None in first or all(other == reads[0] for other in first):
-        return
-    ranks = distributed.gather(reads + [_summary(load) for _ in range(_READS - 1)])
-    if any(None in one for one in ranks):
-        return
-    for part in {part for one in first for part, _ in one or ()}:
-        places = {place for one in ranks for read in one for place in read or () if place[0] == part}
-        # For each example, rank and read: the hash and the sum.
-        seen = [[[(read or {}).get(place, ("", 0.0)) for read in one] for one in ranks] for place in places]
-        if all(len(set(own)) == 1 for example in seen for own in example):
-            differs = any(own != example[0] for example in seen for own in example)
-        else:  # random, so other data shows only by lying much further apart than one rank's draws do
-            sums = torch.tensor(
-                [[[x for _, x in own] for own in example] for example in seen], dtype=torch.float64
-            )
-            within, across = (sums.amax(axes) - sums.amin(axes) for axes in ((2,), (1, 2)))
-            differs = bool(across.max() > 10 * within.max() + 1e-9 * sums.abs().max())
-        if differs:
-            raise _different(what)
-
-
-def _evidence(source: Source, steps: int | None) -> tuple[Any, Callable[[], list[Any]]]:
-    """What must be equal on all ranks, and a function that loads some of the data before it is shared."""
-
-    def spread(items: Sequence[Any], count: int) -> Sequence[Any]:
-        return (
-            items
-            if len(items) <= count
-            else [items[i * (len(items) - 1) // (count - 1)] for i in range(count)]
-        )
-
-    if isinstance(source, loaders.LoaderSource):  # its `describe` refuses all randomness
-        plan, fetcher = source._plan(0, steps), source._fetcher  # noqa: SLF001
-        keys = spread([key for batch in plan for key in batch], _COMPARED_EXAMPLES)
-        whole = fetcher.dataset.tensors if type(fetcher.dataset) is torch.utils.data.TensorDataset else None
-        layout = fingerprint([[[len(batch), batch] for batch in plan], whole])
-        return layout, lambda: [fetcher[loaders._Job(0, 0, 0, [key])] for key in keys]  # noqa: SLF001
-    if isinstance(source, IndexedSource):
-        numbers = spread(range(source.per_epoch or 0)[:steps], _COMPARED_BATCHES)
-        content = source.describe().get("fingerprint")
-        return content, lambda: [source._batches.load(0, number) for number in numbers]  # noqa: SLF001
-    return None, list
-
-
-def _summary(load: Callable[[], list[Any]]) -> dict[tuple[int, int], tuple[str, float]] | None:
-    """The hash and the sum of each part of each item, under `(part, item)`."""
-    try:
-        with seeding.seeded(0):
-            items = nested.to_device([list(hashing.deep_parts(item)) for item in load()], torch.device("cpu"))
-    except Exception:  # it may load only in a worker; a real fault shows in the pass itself
-        return None
-
-    def total(part: Any) -> float:
-        if not isinstance(part, Tensor) or part.is_complex():
-            return 0.0
-        return float(part.detach().to_dense().double().nan_to_num(0, 0, 0).sum())
-
-    return {
-        (place, number): (fingerprint(part), total(part))
-        for number, item in enumerate(items)
-        for place, part in enumerate(item)
-    }
-
-
 def _begin(
     stack: ExitStack, source: Source, steps: int | None, hooks: Sequence[Hook], progress: bool, phase: Phase
 ) -> list[Hook]:
@@ -217,7 +121,7 @@ def evaluate(
     """
     model = placed(model, device)
     loss_fn = objective(model, loss, metrics, precision, count, evaluates=True)
-    source = source_of(data, batch_size, loader=loader)
+    source = agreement.source(data, batch_size, loader=loader)
     with ExitStack() as stack:
         watchers = _begin(stack, source, steps, hooks, progress, "test")
         values = Pass(source, steps, watchers, "test", deterministic).evaluate(
@@ -256,7 +160,7 @@ def predictions(
     """
     model = placed(model, device)
     call, place = forward(model, precision), tree.device((model.params, model.buffers))
-    source = source_of(data, batch_size, loader=loader)
+    source = agreement.source(data, batch_size, loader=loader)
 
     def run(batch: Any, key: Key) -> tuple[Any, Any, list[int]]:
         inputs, target = inputs_and_target(batch) if has_targets else (batch, None)

@@ -11,7 +11,7 @@ from torch import nn
 
 from purefit import distributed, optim
 from purefit.checkpoint import Directory
-from purefit.data import kinds
+from purefit.data import agreement, kinds
 from purefit.data.source import IndexedSource
 from purefit.errors import ConfigError, RunFolderError, require_positive
 from purefit.gradients import accumulate, gradient
@@ -22,7 +22,7 @@ from purefit.loop import result, run_folder
 from purefit.loop.compiling import AdaptiveStep
 from purefit.loop.descriptions import describe_fit
 from purefit.loop.epochs import Epochs
-from purefit.loop.evaluation import Pass, source_of
+from purefit.loop.evaluation import Pass
 from purefit.loop.identity import Probe
 from purefit.loop.objective import objective, placed
 from purefit.loop.progress import Progress
@@ -166,7 +166,7 @@ def fit(
         if valid is not None:
             assert loss_fn is not None
             validation = Pass(
-                source_of(valid, **options[1]),
+                agreement.source(valid, **options[1]),
                 valid_steps,
                 watchers,
                 "valid",

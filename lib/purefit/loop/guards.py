@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from purefit import _torch, data, distributed, tree
-from purefit.errors import DataError, DonatedError, PurefitError
+from purefit.errors import DonatedError, PurefitError
 from purefit.tree import Tree
 
 
@@ -51,12 +51,4 @@ def require_equal_ranks(state: Tree) -> None:
         raise PurefitError(
             "the ranks hold different states, so each is training alone on its share of the data. "
             "Wrap the gradient function in pf.all_reduce"
-        )
-
-
-def require_equal_data(description: dict[str, Any]) -> None:
-    if any(other != description for other in distributed.gather(description)):
-        raise DataError(
-            "the ranks were given different data. Give each the whole of it, with one seed: "
-            "purefit shares each batch among them"
         )

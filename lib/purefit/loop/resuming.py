@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from purefit import distributed, nested, seeding, tree
+from purefit.data import agreement
 from purefit.data.feed import Item, feed
 from purefit.data.source import Position, Source
 from purefit.errors import DataError, RunFolderError
-from purefit.loop import contents, guards, run_folder
+from purefit.loop import contents, run_folder
 from purefit.loop.identity import Identity, Probe
 from purefit.loop.journal import Journal
 from purefit.text import printable
@@ -155,10 +156,10 @@ def open_run(
     """Hold the run's folder until `stack` closes, and refuse it if it is another run's."""
     if journal is None:
         if distributed.world().size > 1:
-            guards.require_equal_data(reader.source.describe())
+            agreement.require_same(reader.source.describe(), "data")
         return Start(state, reader.start)
     described = {"config": config, "data": reader.source.describe(), "micro_batches": reader.micro_batches}
-    guards.require_equal_data(described["data"])
+    agreement.require_same(described["data"], "data")
     # A checkpoint that was saved by hand lacks a supervisor's state, such as the history of a `fit`.
     record, saved = stack.enter_context(journal.opened(by_hand=not supervised))
     identity = Identity(journal.folder, record, described, state)
