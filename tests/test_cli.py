@@ -343,6 +343,33 @@ def test_runs_share_a_cache_and_one_that_never_saved_starts_again(texts, tmp_pat
         assert_identical(translation.load(tmp_path / name).params, expected)
 
 
+def test_overwrite_starts_afresh_but_not_for_a_refused_corpus(texts, tmp_path, capsys):
+    flags = "--steps 2 --no-compile --precision fp32"
+    assert cli.main(train_arguments(texts, tmp_path / "fresh", flags + " --seed 1")) == 0
+    assert cli.main(train_arguments(texts, tmp_path / "run", flags)) == 0
+    first = pf.checkpoint.read(tmp_path / "run").leaves
+    assert cli.main(train_arguments(texts, tmp_path / "run", flags + " --seed 1")) == 1
+    assert "--overwrite" in capsys.readouterr().err
+
+    unequal = " --seed 1 --overwrite --train {texts}/train.en {texts}/test.de"
+    assert cli.main(train_arguments(texts, tmp_path / "run", flags + unequal)) == 1
+    assert_identical(pf.checkpoint.read(tmp_path / "run").leaves, first)
+
+    assert cli.main(train_arguments(texts, tmp_path / "run", flags + " --seed 1 --overwrite")) == 0
+    assert_identical(*(pf.checkpoint.read(tmp_path / name).leaves for name in ("run", "fresh")))
+
+
+def test_a_damaged_row_of_the_history_does_not_stop_the_next_validation(run_dir, texts, tmp_path):
+    folder = shutil.copytree(run_dir, tmp_path / "run")
+    history = bytearray((folder / "history.jsonl").read_bytes())
+    history[history.index(b"\n") + 5] = 0xFF
+    (folder / "history.jsonl").write_bytes(history)
+    with pytest.warns(UserWarning, match="history"):
+        assert cli.main(train_arguments(texts, folder, TRAINED + " --steps 402")) == 0
+        assert "val_bleu" in pf.read_history(folder)[-1]
+    assert pf.checkpoint.steps(folder)[-1] == 402
+
+
 def test_init_from_takes_another_runs_model_and_tokenizer(run_dir, texts, tmp_path, capsys):
     flags = f"--train {texts}/test.en {texts}/test.de --run-dir {tmp_path} --init-from {run_dir}"
     flags += " --steps 1 --no-compile"
