@@ -273,7 +273,6 @@ def test_results_are_plain_and_print_as_tables():
         (pytest.fail, {"carry": True}, "needs the state"),
         (pytest.fail, {"trace": "trace.json", "profile": False}, "needs profile=True"),
         (pytest.fail, {"trace": "."}, "must name a file"),
-        ({"mine": lambda: int("x")}, {}, "variant 'mine'"),
     ],
 )
 def test_bad_input_is_named(fn, options, message):
@@ -287,3 +286,8 @@ def test_a_gpu_gives_its_own_memory_and_kernels():
     (found,) = pf.benchmark(lambda: (x @ x).relu(), rounds=2, calls=2)
     assert found.flops == 2 * 1024**3 and found.peak_memory >= 2 * x.nbytes
     assert found.kernels and not any(kernel.name.startswith("aten::") for kernel in found.kernels)
+
+
+def test_an_error_of_a_variant_comes_through_with_its_name():
+    with pytest.raises(ValueError, match="variant 'mine'"):
+        pf.benchmark({"mine": lambda: int("x")})

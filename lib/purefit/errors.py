@@ -1,6 +1,7 @@
 """The errors and warnings that callers may want to catch by type."""
 
 import importlib
+import numbers
 from typing import Any
 
 
@@ -69,10 +70,20 @@ class EagerWarning(UserWarning):
 
 
 def require_positive(**settings: float | None) -> None:
-    """Refuse a setting that is given and is not above zero."""
+    """Refuse a setting that is given and is not a number above zero."""
     for name, value in settings.items():
+        if value is not None and not isinstance(value, numbers.Real):
+            raise WrongTypeError(f"{name} must be a number, not {value!r}")
         if value is not None and not value > 0:
             raise ConfigError(f"{name} must be above zero, not {value}")
+
+
+def require_count(**settings: int | None) -> None:
+    """Refuse a setting that is given and is not a whole number above zero."""
+    require_positive(**settings)
+    for name, value in settings.items():
+        if value is not None and value % 1 > 0:
+            raise ConfigError(f"{name} must be a whole number, not {value}")
 
 
 def import_extra(module: str, extra: str) -> Any:

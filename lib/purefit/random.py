@@ -60,6 +60,8 @@ def _check(key: Key) -> None:
 
 def key(seed: int, device: torch.device | str | None = None) -> Key:
     """The key of a seed. Draws are made on the key's device."""
+    if not hasattr(seed, "__index__"):
+        raise WrongTypeError(f"a seed must be an integer, not {seed!r}")
     seed = operator.index(seed)
     if not -(2**63) <= seed < 2**64:
         raise ConfigError(f"a seed must fit in 64 bits, and {seed} does not")

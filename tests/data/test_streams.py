@@ -231,3 +231,12 @@ def test_batches_arrive_as_tensors_on_the_states_device(device):
     [(_, found)] = pf.train(lambda state, batch: (state, batch), torch.zeros((), device=device), [batch])
     assert found["x"].device.type == found["y"][0].device.type == device
     assert found["x"].tolist() == [2, 1, 0] and found["names"] == batch["names"]
+
+
+def test_a_data_set_may_refill_one_array_for_each_example():
+    class Refilling(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            row = torch.zeros(1)
+            return (row.fill_(number) for number in range(6))
+
+    assert pf.predict(torch.nn.Identity(), Refilling(), batch_size=4).flatten().tolist() == list(range(6))

@@ -271,3 +271,19 @@ def test_a_generator_that_is_spent_after_one_epoch_is_an_error(side):
     with pytest.raises(DataError, match="generator"):
         fit(**{side: iter(Unsized())}, epochs=2)
     assert len(fit(data=itertools.cycle(Unsized()), epochs=2, steps_per_epoch=5).history) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epochs": 2.5}, "epochs must be a whole number"),
+        ({"keep": "3"}, "keep must be a number"),
+        ({"seed": 1.0}, "seed must be an integer"),
+        ({"run_dir": 3}, "run_dir must be a path"),
+        ({"resume": "runs/a"}, "pass run_dir"),
+        ({"hooks": pf.hooks.early_stopping()}, "takes a list"),
+    ],
+)
+def test_a_setting_of_the_wrong_kind_is_refused(options, message):
+    with pytest.raises(pf.PurefitError, match=message):
+        fit(**{"epochs": 1, **options})

@@ -442,3 +442,35 @@ def test_a_folder_with_no_probe_is_judged_by_its_list_and_then_gets_one(tmp_path
     fit(tmp_path)
     with pytest.raises(pf.RunFolderError, match=STEP):
         fit(tmp_path, between(torch.tanh))
+
+
+def test_an_edit_of_a_term_that_is_annealed_from_zero_is_refused(tmp_path):
+    def finish(strength):
+        def step(state, batch):
+            w, t = state["w"], state["t"]
+            loss = (w - batch).square().sum() + strength * (t / 100).clamp(max=1) * w.square().sum()
+            return {"w": w - 0.01 * (w - batch), "t": t + 1}, {"loss": loss}
+
+        return list(pf.train(step, {"w": torch.ones(3), "t": torch.tensor(0)}, [torch.zeros(3)], 5, tmp_path))
+
+    finish(1.0)
+    with pytest.raises(pf.RunFolderError, match="computes something else"):
+        finish(4.0)
+
+
+def test_after_an_edit_that_is_meant_the_folder_belongs_to_the_new_code(tmp_path):
+    fit(tmp_path, between(torch.relu), epochs=1)
+    with pytest.raises(pf.RunFolderError, match="pass probe=False once"):
+        fit(tmp_path, between(torch.tanh), epochs=2)
+    fit(tmp_path, between(torch.tanh), epochs=2, probe=False)
+    assert len(fit(tmp_path, between(torch.tanh), epochs=3).history) == 3
+    with pytest.raises(pf.RunFolderError, match="computes something else"):
+        fit(tmp_path, between(torch.relu), epochs=4)
+
+
+def test_config_takes_paths_and_the_numbers_of_arrays(tmp_path):
+    fit(tmp_path, config={"data": Path("a"), "width": torch.tensor(3), "dtype": torch.float32})
+    with pytest.raises(pf.RunFolderError, match=r"config\.data was 'a' and is now 'b'"):
+        fit(tmp_path, config={"data": Path("b"), "width": 3, "dtype": torch.float32})
+    with pytest.raises(pf.WrongTypeError, match="not a set"):
+        fit(tmp_path, config={"data": {1}})

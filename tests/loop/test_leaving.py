@@ -156,3 +156,18 @@ if __name__ == "__main__":
 def test_an_error_ends_the_process_and_its_loaders_workers(method):
     job = subprocess.run([sys.executable, "-c", WITH_WORKERS, method], capture_output=True, timeout=120)
     assert job.returncode == 1 and b"ZeroDivisionError" in job.stderr
+
+
+def test_a_handler_that_only_sets_a_flag_lets_the_body_see_it_after_a_signal_in_a_step(tmp_path):
+    def signalled(state, batch):
+        if state.step == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return STEP(state, batch)
+
+    received = []
+    before = signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
+    for state, _ in pf.train(signalled, STATE, BATCHES, 9, tmp_path):  # noqa: B007
+        if received:
+            break
+    signal.signal(signal.SIGTERM, before)
+    assert (received, int(state.step), pf.checkpoint.steps(tmp_path)) == ([signal.SIGTERM], 3, [3])

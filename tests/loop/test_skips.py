@@ -66,3 +66,10 @@ def test_rare_skips_are_counted_aloud_across_a_resume(tmp_path):
     assert starts == ["the update of step 52 is", "1 of 100 updates were", "3 of 300 updates were"]
     assert "has NaN in 1 of its 4 rows" in str(said[-1].message)
     assert [row["nonfinite"] for row in run.history] == [1, 1, 1]
+
+
+def test_nan_in_validation_data_is_named_at_the_first_validation():
+    x, y = points(50)
+    x[40, 2] = torch.nan
+    with pytest.raises(pf.NonFiniteDataError, match=r"valid loss.*batch 2, .*the input.*column 2"):
+        fit(valid=(x, y), epochs=30)

@@ -175,7 +175,7 @@ def test_a_title_of_two_cells_is_refused(tmp_path, title):
 
 def test_a_title_of_two_cells_hides_no_header(tmp_path):
     rows = [("Phrases", "May 2024"), ("German", "English"), *(x[::-1] for x in PAIRS)]
-    with pytest.raises(DataError, match=r"line 2, .*remove the rows above it, and use --languages"):
+    with pytest.raises(DataError, match=r"line 2, .*remove the rows above"):
         list(Corpus(table(tmp_path / "a.tsv", rows)))
     assert list(Corpus(table(tmp_path / "a.tsv", rows[1:]), ("English", "German"))) == PAIRS
 
@@ -294,3 +294,13 @@ def test_a_quote_that_never_closes_stops_at_the_limit(tmp_path):
     (tmp_path / "a.csv").write_text('a.;b.\n"c;d\n' + "more;mehr\n" * 20_000)
     with pytest.raises(DataError, match="line 2, opens a quote"):
         list(Corpus(tmp_path / "a.csv"))
+
+
+def test_joined_tables_keep_their_headers_out_and_their_directions(tmp_path):
+    rows = [("en", "de"), *PAIRS, ("en", "de"), *PAIRS, ("de", "en"), *(pair[::-1] for pair in PAIRS)]
+    assert list(Corpus([table(tmp_path / "joined.tsv", rows)])) == PAIRS * 3
+
+
+def test_a_header_may_spell_out_the_languages(tmp_path):
+    rows = [("German", "English"), *(pair[::-1] for pair in PAIRS)]
+    assert list(Corpus([table(tmp_path / "named.tsv", rows)])) == PAIRS

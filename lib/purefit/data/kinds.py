@@ -16,7 +16,7 @@ from purefit.data import indexed, loaders
 from purefit.data.hashing import fingerprint
 from purefit.data.indexed import Batches
 from purefit.data.source import IndexedSource, Source
-from purefit.data.streams import StreamSource
+from purefit.data.streams import CopiedExamples, StreamSource
 from purefit.errors import ConfigError, DataError
 
 DEFAULT_BATCH_SIZE = 32
@@ -105,6 +105,8 @@ def source(
         defaults |= {} if "batch_sampler" in options and batch_size is None else {"batch_size": size}
         options = defaults | options
         options.update({} if training else {"drop_last": False})
+        if isinstance(data, IterableDataset) and not options.get("num_workers"):
+            data = CopiedExamples(data)  # a worker's own code may look for the data set itself
         data = DataLoader(data, **options)
     elif (batch_size is not None or shuffle or options) and not hasattr(data, "__array__"):
         raise ConfigError(

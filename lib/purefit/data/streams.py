@@ -129,6 +129,22 @@ class StreamSource:
         return None, list  # each batch is compared as it is read
 
 
+class CopiedExamples(data.IterableDataset[Any]):
+    """A data set whose examples are copied as they come: it may refill an array before a batch is full."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(functools.partial(nested.map_parts, _own_copy), self.dataset)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("dataset"), name)
+
+
 class _NotingShortBatches:
     def __init__(self, collate: Callable[[Any], Any], size: int) -> None:
         self._collate, self._size, self.was_short = collate, size, False

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from purefit import distributed, gradients, nested, random, tree
 from purefit.data import agreement
 from purefit.data.source import Position, Share, Source
-from purefit.errors import DataError, require_positive
+from purefit.errors import DataError, NonFiniteDataError, require_positive
 from purefit.hooks.events import (
     BatchEnd,
     BatchStart,
@@ -25,6 +25,7 @@ from purefit.hooks.events import (
     notify,
 )
 from purefit.jit.determinism import deterministic_kernels
+from purefit.loop import skips
 from purefit.loop.objective import objective, placed
 from purefit.loop.progress import Progress
 from purefit.losses import Loss
@@ -79,14 +80,25 @@ class Pass(NamedTuple):
             return gradients.checked(loss_fn(params, buffers, batch, key, train=False))
 
         tally = Tally()
-        for number, loss, _, counts in self.over(measure, tree.device((params, buffers)), epoch):
+        for number, loss, share, counts in self.over(measure, tree.device((params, buffers)), epoch):
             tally.add(loss := distributed.sum_losses(loss, counts))
+            if not loss.total.isfinite():
+                self._require_finite(share.batch, number)
             if self.hooks:
                 logs = {"loss": loss.value, "weight": loss.weight, **loss.metric_values()}
                 notify(self.hooks, BatchEnd(self.phase, epoch, number, logs))
         values = tally.values()
         notify(self.hooks, EpochEnd(self.phase, epoch, values))
         return values
+
+    def _require_finite(self, batch: Any, number: int) -> None:
+        """A model that has diverged may score NaN. Data that has NaN would make every model do so."""
+        own = skips.non_finite_part(nested.to_device(batch, torch.device("cpu")))
+        if found := next(filter(None, distributed.gather(own)), None):
+            raise NonFiniteDataError(
+                f"the {self.phase} loss is not finite: in batch {number:,}, {found}. "
+                "Remove such examples, or fill in their values"
+            )
 
 
 def _begin(

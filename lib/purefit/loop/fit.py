@@ -13,7 +13,7 @@ from purefit import distributed, optim
 from purefit.checkpoint import Directory
 from purefit.data import agreement, kinds
 from purefit.data.source import IndexedSource
-from purefit.errors import ConfigError, RunFolderError, require_positive
+from purefit.errors import ConfigError, RunFolderError, WrongTypeError, require_count
 from purefit.gradients import accumulate, gradient
 from purefit.hooks import scores
 from purefit.hooks.events import Hook, PerEpoch, RunEnd, notify
@@ -108,13 +108,17 @@ def fit(
     """
     if epochs is None and steps is None:
         raise ConfigError("say how long to train, with epochs or steps")
-    require_positive(
+    require_count(
         epochs=epochs,
         steps=steps,
         steps_per_epoch=steps_per_epoch,
         valid_steps=valid_steps,
         micro_batches=micro_batches,
     )
+    if callable(hooks):
+        raise WrongTypeError("hooks takes a list: pass hooks=[hook]")
+    if not isinstance(resume, Run | None):
+        raise WrongTypeError("resume takes the Run that fit returned. To go on from a folder, pass run_dir")
     if loss is None and (step is None or valid is not None):
         raise ConfigError("loss can be None only with a step of your own and no validation")
     identity = describe_fit(model, optimizer, loss, metrics)

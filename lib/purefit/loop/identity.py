@@ -4,15 +4,19 @@ import functools
 import hashlib
 import json
 import math
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from purefit import data, distributed, optim, tree
 from purefit.checkpoint import Checkpoint
 from purefit.data.source import Source
-from purefit.errors import CheckpointError, ConfigError, RunFolderError
+from purefit.errors import CheckpointError, ConfigError, RunFolderError, WrongTypeError
 from purefit.loop import contents, descriptions, first_state, run_folder, trial_states, trials
 from purefit.loop.run_folder import Record
 from purefit.loop.supervisor import Step
@@ -54,7 +58,7 @@ class Identity:
 
     def __init__(self, folder: Path, record: Record, described: dict[str, Any], state: Tree) -> None:
         self._folder, self._record, self._state = folder, record, state
-        self._train = json.loads(json.dumps(described | settings(state)))
+        self._train = json.loads(json.dumps(described | settings(state), default=_as_json))
         self._environment = run_folder.environment(tree.device(state), distributed.world().size)
         self._probe: dict[str, Any] = dict(record.get("probe", {}))
         if self._probe and self._probe.pop("checksum", None) != _digest(self._probe):
@@ -65,6 +69,7 @@ class Identity:
         self._changes = run_folder.differences(record["train"], self._train) if record else []
         self.other_weights: list[str] = []
         self.run_seconds = 0.0
+        self._unprobed = False
 
     def refusal(self, reasons: list[str]) -> RunFolderError:
         error = run_folder.another_run(self._folder, reasons)
@@ -111,7 +116,7 @@ class Identity:
 
     def compare(self, probe: Probe | None, batch: Callable[[], Any], saved: Checkpoint | None) -> None:
         """Refuse a start that computes something else than the run in `saved`. `batch` gives the first."""
-        known = False
+        known, self._unprobed = False, probe is None
         if probe is not None:
             self._compare_first_state(saved)
             seconds = math.inf
@@ -128,10 +133,11 @@ class Identity:
 
     def _compare_first_state(self, saved: Checkpoint | None) -> None:
         def find() -> list[str]:
-            if saved is None:
+            if saved is None or self._probe.pop("afresh", False):
                 leaves = first_state.summary(self._state)
                 self._probe["first_state"] = {"environment": _digest(self._environment), "leaves": leaves}
-            if saved is None or (first := self._probe.get("first_state")) is None:
+                return []
+            if (first := self._probe.get("first_state")) is None:
                 return []
             found = first_state.changes(
                 first["leaves"], self._state, saved.leaves, alike=self._is_alike(first)
@@ -169,9 +175,9 @@ class Identity:
             if effect := trying.effect(name, before["results"][name], before["outcomes"] if alike else None):
                 cause = "the model, the loss or the optimizer computes something else"
                 cause = cause if before["batch"] == data.fingerprint(batch) else "the first batch differs"
-                raise self.refusal(
-                    [*self._named_changes(), f"{cause}: in a trial step from fixed weights, {effect}"]
-                )
+                named = self._named_changes()
+                advice = "" if named else " (to go on after an edit that you mean, pass probe=False once)"
+                raise self.refusal([*named, f"{cause}: in a trial step from fixed weights, {effect}{advice}"])
         return bool(names), trying.seconds
 
     def _compare_contents(self, probe: Probe, step_seconds: float) -> None:
@@ -189,8 +195,11 @@ class Identity:
 
         self._refuse_on_main(find)
 
-    def sections(self) -> Record:
-        """The loop's part of the record, from this start on."""
+    def sections(self, *, trains: bool) -> Record:
+        """The loop's part of the record, from this start on. `trains` says that the start takes steps."""
+        if trains and self._unprobed and self._probe:
+            # The run may compute something else from here on, which its next probed start will record.
+            self._probe = {"afresh": True}
         computes = [self._train, self._probe.get("first_state"), self._probe.get("trials")]
         return {
             "id": self._record.get("id") if self._record else _digest(computes),
@@ -198,6 +207,14 @@ class Identity:
             "environment": self._record.get("environment", self._environment),
             "probe": {**self._probe, "checksum": _digest(self._probe)},
         }
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, (os.PathLike, torch.dtype, torch.device)):
+        return str(value)
+    if isinstance(value, (np.generic, np.ndarray, torch.Tensor)):
+        return value.tolist()
+    raise WrongTypeError(f"config holds numbers, text, paths, lists and dicts, not a {type(value).__name__}")
 
 
 def _digest(values: Any) -> str:

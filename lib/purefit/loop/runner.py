@@ -73,7 +73,7 @@ class Runner:
                 yield from steps
                 return
             self.skips.finish(done)
-            self._begin(start, state)
+            self._begin(start, state, trains=False)
         if extras:
             yield state, extras["logs"]
 
@@ -94,7 +94,7 @@ class Runner:
             if done == start.done + 1:
                 guards.require_equal_ranks(state)
                 if journal is not None:  # before the first step, there is nothing to save
-                    self._begin(start, state)
+                    self._begin(start, state, trains=True)
                     requests.listen(signals)
             if journal is not None:
                 journal.log(row and row())
@@ -126,9 +126,9 @@ class Runner:
     def _is_last(self, done: int) -> bool:
         return done == self.reader.steps or self.supervisor.finished
 
-    def _begin(self, start: resuming.Start, state: Tree) -> None:
+    def _begin(self, start: resuming.Start, state: Tree, *, trains: bool) -> None:
         if self.journal is not None and start.identity is not None:
-            self.journal.begin(start.identity.sections(), start.done, state)
+            self.journal.begin(start.identity.sections(trains=trains), start.done, state)
 
     def _next(self, items: Iterator[Item], done: int) -> Item | None:
         if self._is_last(done):
@@ -156,7 +156,7 @@ class Runner:
     def _stop_if_asked(self, *, yielded: bool) -> None:
         if number := self.requests.agreed():
             self._save(wait=True, yielded=yielded)
-            self.requests.obey(number)
+            self.requests.obey(number, may_yield=not yielded)
 
     def _save(self, *, wait: bool, yielded: bool = True, now: bool = False) -> None:
         """A step that is saved without being `yielded` is the first that a resumed run yields."""

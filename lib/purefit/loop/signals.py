@@ -5,7 +5,7 @@ import signal
 import threading
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 from purefit import distributed
 
@@ -90,12 +90,17 @@ class StopRequests:
         """The signal that any rank has received, or 0."""
         return distributed.maximum(self.received)
 
-    def obey(self, number: int) -> NoReturn:
-        """End the run, after the user's own handler if there is one."""
+    def obey(self, number: int, *, may_yield: bool = False) -> None:
+        """End the run, after the user's own handler if there is one.
+
+        With `may_yield`, a handler that returns lets the loop's body run once more, to see the flag it set.
+        """
         handled, self.received = self._handled, 0
         if not handled:
             self._handler(number)
-        raise _ending(number)
+        if not (may_yield and self._alone):
+            raise _ending(number)
+        self.received, self._handled = number, True
 
 
 def _ending(number: int) -> BaseException:

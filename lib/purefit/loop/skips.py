@@ -63,7 +63,7 @@ class SkipWatch:
             if not flag:
                 continue
             if not self._cause and (batch := batch_of(step)) is not None:
-                found = filter(None, distributed.gather(_non_finite_part(batch)))
+                found = filter(None, distributed.gather(non_finite_part(batch)))
                 self._cause = next((f"at step {step:,}, {part}" for part in found), "")
             if self._streak >= self._limit:
                 raise self._error(f"{self._streak} steps in a row, up to step {step}")
@@ -109,7 +109,7 @@ def _flags(logs: Any) -> Iterator[Tensor]:
             yield from _flags(inner)
 
 
-def _non_finite_part(batch: Any) -> str | None:
+def non_finite_part(batch: Any) -> str | None:
     """Where `batch` has NaN or, failing that, infinity, which an attention mask may hold on purpose."""
     accessors, leaves, _ = optree.tree_flatten_with_accessor(batch)
     is_pair = isinstance(batch, (tuple, list)) and len(batch) == 2 and not isinstance(batch[1], (tuple, list))

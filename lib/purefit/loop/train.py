@@ -1,6 +1,7 @@
 """The loop: a fold of a step over batches, as an iterator."""
 
 import atexit
+import os
 import weakref
 from collections.abc import Generator, Iterable
 from typing import Any
@@ -9,7 +10,7 @@ from purefit import distributed
 from purefit.checkpoint import Directory
 from purefit.data import Batches, kinds
 from purefit.data.source import Position, Source
-from purefit.errors import ConfigError, require_positive
+from purefit.errors import ConfigError, WrongTypeError, require_count, require_positive
 from purefit.loop import resuming, trial_states
 from purefit.loop.identity import Probe
 from purefit.loop.journal import Journal
@@ -65,13 +66,10 @@ def train(
         supervisor: Decides what happens around each step, and when the run ends.
         position: Where in the data `start` lies, if not so many steps from its beginning.
     """
-    require_positive(
-        micro_batches=micro_batches,
-        save_every=save_every,
-        save_minutes=save_minutes,
-        keep=keep,
-        max_nonfinite=max_nonfinite,
-    )
+    require_count(micro_batches=micro_batches, save_every=save_every, keep=keep, max_nonfinite=max_nonfinite)
+    require_positive(save_minutes=save_minutes)
+    if not isinstance(run_dir, str | os.PathLike | None):
+        raise WrongTypeError(f"run_dir must be a path, not {run_dir!r}")
     if start < 0 or (steps is not None and steps < start):
         raise ConfigError(f"start must lie between 0 and steps ({steps}), and {start} does not")
     state = distributed.broadcast(state)

@@ -15,10 +15,11 @@ from purefit.optim.lookup import rule_states
 from purefit.step import TrainState
 from purefit.tree import Tree
 
-Kind: TypeAlias = Literal["signed", "positive", "slot"]
+Kind: TypeAlias = Literal["signed", "positive", "slot", "counter"]
 
 _PERIOD = 65_521  # so many values are drawn, and repeated to fill larger tensors
 _SLOT_SCALE = 1e-5  # small beside a gradient, but large enough that Adam does not magnify its rounding
+_LATE = 840  # a step well into a run. Many numbers divide it, so what happens every few steps happens there.
 
 
 def _is_train_state(node: Any) -> bool:
@@ -60,17 +61,24 @@ def is_float(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.is_floating_point()
 
 
+def _may_count(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.ndim == 0 and leaf.itemsize > 1 and not leaf
+
+
 def plan(state: Tree) -> dict[str, Kind]:
     """Which leaves to draw, and how: all that a script could have drawn at random.
 
     Whole numbers outside the parameters, such as a mask, are left as they are. A leaf that is positive
-    throughout, such as a variance, stays so.
+    throughout, such as a variance, stays so. A single zero may count steps, and would hide a term that is
+    annealed from zero.
     """
     role, kinds = roles(state), dict[str, Kind]()
     for path, leaf in tree.flatten(state).items():
-        if not is_float(leaf) or leaf.layout is not torch.strided or role[path] == "setting":
+        if role[path] == "other" and _may_count(leaf):
+            kinds[path] = "counter"
+        elif not is_float(leaf) or leaf.layout is not torch.strided or role[path] == "setting":
             continue
-        if role[path] == "slot":
+        elif role[path] == "slot":
             kinds[path] = "slot"
         elif role[path] == "params" or not leaf.equal(leaf.round()):
             kinds[path] = "positive" if (leaf > 0).all() else "signed"
@@ -89,6 +97,8 @@ def drawn(state: Tree, kinds: dict[str, Kind], *, large: bool = False, nudged: b
             return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
         if path not in kinds:
             return leaf.detach().clone().requires_grad_(leaf.requires_grad)
+        if kinds[path] == "counter":
+            return torch.full_like(leaf, _LATE if large else 1).requires_grad_(leaf.requires_grad)
         values = _values(path, leaf.shape, kinds[path], large, nudged)
         # Strides decide which kernel runs, and a compiled step would be compiled again for others.
         return torch.empty_like(leaf).copy_(values).requires_grad_(leaf.requires_grad)

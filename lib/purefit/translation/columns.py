@@ -101,10 +101,14 @@ def pairs(rows: Iterable[Row], languages: Languages, name: str, *, quoted: bool)
     head = list(itertools.islice(rows, HEAD))
     above, (source, target), width = _layout(head, languages, name, quoted)
     previous: list[str] = []
+    header = next((sorted(headers.filled(cells)) for number, cells in head if number == above), [])
     for number, cells in itertools.chain(head, rows):
         if number <= above:
             continue
-        if not "".join(cells).strip():
+        # Tables that are joined into one file keep their headers, and may order their columns differently.
+        if len(header) > 1 and cells and cells[0].strip(' "') in header == sorted(headers.filled(cells)):
+            source, target = headers.named(cells, languages) or (source, target)
+        elif not "".join(cells).strip():
             yield number, ["", ""]
         elif len(cells) == width or (len(cells) > width and not "".join(cells[width:]).strip()):
             yield number, [cells[source], cells[target]]

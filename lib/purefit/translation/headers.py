@@ -50,6 +50,10 @@ def named(cells: list[str], languages: Languages) -> list[int] | None:
     for header in ([language.lower() for language in languages], ["source", "target"], ["src", "tgt"]):
         if all(names.count(name) == 1 for name in header):
             return [names.index(name) for name in header]
+    # "English" and "en" are one language. In a wider table, such cells may be a column of language codes.
+    codes, wanted = ([CODES.get(name.lower()) for name in row] for row in (filled(cells), languages))
+    if len(cells) == 2 and None not in wanted and codes in (wanted, wanted[::-1]) and len(set(codes)) == 2:
+        return [codes.index(code) for code in wanted]
     # In a wider table, a column headed "Source language" may hold that language's name, and not its text.
     wide = len(filled(cells)) > 2
     roles = [None if wide and _LANGUAGE.search(cell) else _role(cell.strip(' "')) for cell in cells]
