@@ -2,12 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 DATA ?= $(PUREFIT_DATA)
+TORCH ?= newest
 OLDEST ?= build/oldest
 # Between them they use every dependency. Some others compare with packages that need newer ones.
-OLDEST_TESTS := tests/checkpoint tests/data/test_kinds.py tests/hooks tests/loop/test_progress.py \
-	tests/test_cli.py tests/test_tree.py $(addprefix tests/translation/test_,cache.py export.py scores.py tokenizer.py)
+OLDEST_TESTS := tests/checkpoint tests/data/test_kinds.py tests/loop/hooks \
+	tests/cli tests/test_tree.py tests/translation/corpus/test_cache.py \
+	$(addprefix tests/translation/test_,export.py scores.py tokenizer.py)
 
-.PHONY: demo test test-oldest lint api bench bench-gpu
+.PHONY: demo test test-oldest test-torch lint api bench bench-gpu
 
 demo: .venv/.demo
 	$(BIN)/python experiments/digits.py
@@ -23,6 +25,15 @@ test-oldest: .venv/.dev
 		$$(sed -nE 's/.*"([a-z0-9_-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml | grep -vE '^(hatchling|torch)=')
 	PYTHONPATH=$(abspath $(OLDEST)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/python -m pytest -m "not inductor" $(or $(TESTS),$(OLDEST_TESTS))
+
+# The tests on another release of torch, which hides the one in .venv. Delete its folder to fetch it again.
+test-torch: .venv/.dev build/torch-$(TORCH)/.installed
+	PYTHONPATH=$(abspath build/torch-$(TORCH)) OMP_WAIT_POLICY=passive \
+		$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(TESTS)
+
+build/torch-%/.installed: | .venv/.dev
+	$(BIN)/pip install --quiet --upgrade --target $(@D) $(if $(filter newest,$*),torch,torch==$*)
+	touch $@
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

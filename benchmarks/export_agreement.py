@@ -8,7 +8,7 @@ import tokenizers
 import tyro
 
 from purefit import translation
-from purefit.translation import corpus
+from purefit.translation.corpus import reading
 
 
 def main(run_dir: Path, source: Path, /) -> None:
@@ -18,7 +18,7 @@ def main(run_dir: Path, source: Path, /) -> None:
         run_dir: A folder that `purefit train` made.
         source: Sentences to translate.
     """
-    ours, sentences = translation.load(run_dir), list(corpus.lines(source))
+    ours, sentences = translation.load(run_dir), list(reading.lines(source))
     with tempfile.TemporaryDirectory() as folder:
         translation.export(ours, folder)
         tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")

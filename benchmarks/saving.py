@@ -14,7 +14,8 @@ import torch
 import tyro
 
 import purefit as pf
-from purefit.translation import ModelConfig, transformer
+from purefit.translation import ModelConfig
+from purefit.translation import model as transformer
 
 
 def torch_save(state: pf.TrainState, path: Path) -> float:

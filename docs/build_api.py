@@ -11,7 +11,7 @@ PAGE = Path(__file__).with_name("api.md")
 PACKAGES = (
     "optim nn losses metrics data checkpoint hooks random tree sweep per_example distributed benchmarking"
 )
-SECTIONS = ["purefit", *(f"purefit.{name}" for name in [*PACKAGES.split(), "translation"])]
+SECTIONS = ["purefit", *(f"purefit.{name}" for name in [*PACKAGES.split(), "translation", "extend"])]
 
 
 def public(module):

@@ -7,7 +7,8 @@ import tyro
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import purefit as pf
-from purefit.translation import Corpus, datasets
+from purefit.translation import Corpus
+from purefit.translation.corpus import datasets
 
 NAME, PROMPT = "google-t5/t5-small", "translate English to German: "
 

@@ -30,3 +30,11 @@ def corpora():
     if not os.environ.get("PUREFIT_DATA"):
         pytest.skip("set PUREFIT_DATA to the folder of real corpora; see docs/development.md")
     return Path(os.environ["PUREFIT_DATA"])
+
+
+@pytest.fixture(autouse=True)
+def _no_shared_limit(request):
+    """Dynamo compiles one function for only eight kinds of arguments, and all steps share theirs."""
+    yield
+    if "torch_compile" in request.node.name or "compiled" in getattr(request.node, "fixturenames", ()):
+        torch.compiler.reset()

@@ -1,5 +1,6 @@
 """The manual's Python examples run, and its links lead somewhere."""
 
+import ast
 import re
 import sys
 import types
@@ -46,3 +47,17 @@ def test_the_poutyne_tables_run(tmp_path, monkeypatch):
     assert len(spellings) == page.count("\n| `") - 1  # all but the header
     exec("\n".join([re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], *spellings]), names)
     assert names["missing"] == names["unexpected"] == [] and names["state"].step == 1
+
+
+def test_translation_uses_only_names_that_the_manual_shows():
+    pages = "".join(path.read_text("utf-8") for path in (ROOT / "docs").glob("*.md"))
+    used = set()
+    for path in (ROOT / "lib" / "purefit" / "translation").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and re.match(r"purefit(?!\.translation)", node.module):
+                used |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.Attribute) and re.fullmatch(
+                r"(pf|extend|nn)(\.\w+)+", ast.unparse(node)
+            ):
+                used.add(node.attr)
+    assert len(used) > 50 and not {name for name in used if not re.search(rf"[`.]{name}\b", pages)}

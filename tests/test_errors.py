@@ -10,16 +10,16 @@ import purefit as pf
 from purefit import errors
 
 LIBRARY = Path(pf.__file__).parent
-# Python's own protocols, signals to Dynamo that `jit` catches, and a stand-in for torch's own assertion.
+# Python's own protocols, errors that the compiler catches, and a stand-in for torch's own check of labels.
 NOT_REFUSALS = {
     "__main__.py": {"SystemExit"},
-    "lazy.py": {"AttributeError"},
     "losses.py": {"NotImplementedError"},
-    "translation/cache.py": {"IndexError"},
-    "stages.py": {"RuntimeError"},
-    "jit/passes.py": {"RuntimeError"},
-    "module/functional.py": {"RuntimeError"},
-    "module/randomness.py": {"RuntimeError"},
+    "translation/corpus/cache.py": {"IndexError"},
+    "_internal/dynamo.py": {"AttributeError"},
+    "compiler/cpu/codegen.py": {"ValueError"},
+    "compiler/cpu/libraries.py": {"ValueError"},
+    "compiler/cpu/operators.py": {"NotImplementedError"},
+    "compiler/cpu/cross_entropy.py": {"IndexError"},
 }
 
 

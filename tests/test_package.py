@@ -20,7 +20,8 @@ for name in "huggingface_hub tensorboard torchdata torchmetrics transformers".sp
 
 import purefit as pf
 from purefit.errors import MissingExtraError
-from purefit.translation import Corpus, datasets
+from purefit.translation import Corpus
+from purefit.translation.corpus import datasets
 
 for module in pkgutil.walk_packages(pf.__path__, "purefit."):
     if module.name != "purefit.__main__":

@@ -19,10 +19,12 @@ from torch.nn import functional
 import purefit as pf
 from benchmarks.peers.turns import Contestant
 from purefit import nn, translation
-from purefit.nn import products
-from purefit.translation import corpus, packing, transformer
+from purefit.translation import model as transformer
+from purefit.translation import packing
+from purefit.translation.corpus import reading
 from purefit.translation.packing import BOS, EOS, PAD
-from purefit.translation.search import length_divisor
+from purefit.translation.search import products
+from purefit.translation.search.beams import length_divisor
 from purefit.translation.translator import EXTRA_TOKENS
 
 Variant = Callable[[], list[str]]
@@ -159,7 +161,7 @@ def _work(kind, run, lines, beam, device, pause):
 
 def contestants(run: Path, source: Path, device: str, beam: int = 4) -> list[Contestant]:
     """Each translates the first 1,000 lines. The search without a cache, which is slow, takes every fifth."""
-    lines = list(itertools.islice(filter(str.strip, corpus.lines(source)), 1000))
+    lines = list(itertools.islice(filter(str.strip, reading.lines(source)), 1000))
     shares = {"purefit": lines, "CTranslate2": lines, "no cache": lines[::5]}
     return [
         Contestant(kind, functools.partial(_work, kind, run, share, beam, device))

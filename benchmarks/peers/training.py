@@ -16,13 +16,14 @@ from pathlib import Path
 import purefit as pf
 from benchmarks.peers import stock
 from benchmarks.peers.turns import Contestant
-from purefit.translation import Corpus, Tokenizer, TrainConfig, cache, packing, training
+from purefit.translation import Corpus, Tokenizer, TrainConfig, packing, training
+from purefit.translation.corpus import cache
 
 BATCHES = 8
 
 
 def ours(config, batches, steps, device, pause):
-    state, step = training.first_state(config, device), training.compiled_step(config, device)
+    state, step = training.first_state(config, device), training.compiled_step(config)
     feed = itertools.cycle([(pf.tree.to_device(one, device), stock.real_tokens(one)) for one in batches])
     while True:
         tokens = 0

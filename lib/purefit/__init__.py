@@ -1,10 +1,21 @@
-"""Training as a fold of one pure function over batches. `purefit.api` lists the public names."""
+"""Training as a fold of one pure function over batches. `__init__.pyi` lists the public names.
 
-from typing import TYPE_CHECKING
+They load on first use, so that the command line's help need not wait for torch.
+"""
 
-from purefit import lazy
+import sys
+from types import ModuleType
 
-if TYPE_CHECKING:
-    from purefit.api import *  # noqa: F403
+import lazy_loader
 
-lazy.defer(__name__, namesakes=("jit", "supervised"))
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        # Importing the package `purefit.fit` must not hide the function `pf.fit`.
+        if not (name == "fit" and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

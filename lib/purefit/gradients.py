@@ -1,13 +1,19 @@
 """Gradient functions: `(params, buffers, batch, key) -> (grads, Loss)`, the gradient of `Loss.total`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import optree
 import torch
 from torch import Tensor
 
-from purefit import _torch, autograd, random, stages, tree
+from purefit import random, tree
+from purefit._internal import autograd, summing, torch_private
+from purefit._internal.interception import call_part, stay_in_python
+from purefit._internal.opaque import opaque
 from purefit.errors import ConfigError, PurefitError, WrongTypeError
 from purefit.losses import Kept, Loss, LossFn
 from purefit.random import Key
@@ -15,113 +21,122 @@ from purefit.tree import Tree
 
 # Named, because Dynamo cannot evaluate a subscript in a nested function's annotations.
 _Result: TypeAlias = tuple[Tree, Loss]
-_TotalAndOutputs: TypeAlias = tuple[Tensor, list[Tensor]]
-_MicroBatches: TypeAlias = Sequence[Any]
+_Tensors: TypeAlias = list[Tensor]
+_TotalAndOutputs: TypeAlias = tuple[Tensor, _Tensors]
 GradFn: TypeAlias = Callable[[Tree, Tree, Any, Key], _Result]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class OnceAnUpdate:
-    """A gradient function that changes the whole sum of `grad_fn`'s gradients, as noise does.
-
-    `accumulate` and `all_reduce` put themselves inside it. They cannot where a wrapper hides it from them, so
-    a subclass's `__call__` refuses to run while there is a `stages.enclosing_sum`.
-    """
-
-    grad_fn: GradFn
-
-
-def summing_inside(wrap: Callable[[GradFn], GradFn], grad_fn: Any) -> GradFn | None:
-    """`grad_fn` around `wrap` of its own gradient function, if it must run once an update."""
-    if not issubclass(type(grad_fn), OnceAnUpdate):  # a proxy can pass `isinstance`, and would be skipped
-        return None
-    return dataclasses.replace(grad_fn, grad_fn=wrap(grad_fn.grad_fn))
 
 
 def gradient(loss_fn: LossFn, *, differentiable: bool = True) -> GradFn:
     """The gradient function of a loss function. A parameter that the loss never uses gets zeros.
 
-    It uses `torch.func.grad`. For code which that refuses, such as activation checkpointing, packed
-    sequences or an old-style `autograd.Function`, it turns to autograd, which runs eagerly.
-    With `differentiable=False`, eager calls use autograd, which is faster, and give results without a graph.
+    It uses autograd, and `torch.func.grad` under a transform such as `vmap` or where its result is itself
+    differentiated. With `differentiable=False`, its results have no graph even if an input requires one.
 
     >>> grad_fn = gradient(lambda params, buffers, x, key: Loss((params["w"] * x).sum(), len(x)))
     >>> grads, loss = grad_fn({"w": torch.tensor(2.0)}, {}, torch.tensor([1.0, 3.0]), random.key(0))
     >>> grads, loss.value
     ({'w': tensor(4.)}, tensor(4.))
     """
-    refused: list[bool] = []
+    return Gradient(
+        loss_fn, differentiable, opaque(functools.partial(_differentiate, loss_fn, differentiable))
+    )
 
-    def grad_fn(params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
-        if stages.enclosing_sum():  # steps that the loss itself takes are updates of their own
-            return stages.call_in_sum("", differentiate, params, buffers, batch, key)
-        return differentiate(params, buffers, batch, key)
 
-    def differentiate(params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
-        if torch.compiler.is_compiling() or _torch.inside_transform():
-            return _by_transform(loss_fn, params, buffers, batch, key)
-        # Compiled layers cannot be called from inside torch.func.
-        if stages.layer_runner() is not None or not (differentiable or stages.runner.get()):
-            return _by_autograd(loss_fn, params, buffers, batch, key)
-        if not refused:
-            try:
-                return stages.call(_by_transform, loss_fn, params, buffers, batch, key)
-            except RuntimeError as error:
-                if isinstance(error, (PurefitError, torch.OutOfMemoryError)):
-                    raise
-        result = _by_autograd(loss_fn, params, buffers, batch, key)
-        if torch.is_grad_enabled() and any(map(_is_followed, tree.leaves(params))):
-            raise ConfigError(
-                "a parameter requires a gradient, but none can pass through this one: torch.func refuses the "
-                "loss, as it does activation checkpointing. Detach the parameters, or change the loss"
-            )
-        if not refused:  # only now is it known that the fault was not in the loss
-            refused.append(True)
-            stages.report_eager("torch.func cannot differentiate the loss, so autograd does")
+@dataclass(frozen=True)
+class Gradient:
+    """What `gradient` gives."""
+
+    loss_fn: LossFn
+    differentiable: bool
+    _compute: GradFn = field(repr=False, compare=False)
+
+    def __call__(self, params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
+        return call_part(Gradient._gradient, (self, params, buffers, batch, key), {})
+
+    def _gradient(self, *arguments: Any) -> _Result:
+        # Steps that the loss itself takes are updates of their own.
+        return (
+            summing.call_in_sum("", self._compute, *arguments)
+            if summing.enclosing_sum()
+            else self._compute(*arguments)
+        )
+
+
+def _differentiate(
+    loss_fn: LossFn, differentiable: bool, params: Tree, buffers: Tree, batch: Any, key: Key
+) -> _Result:
+    arguments = loss_fn, params, buffers, batch, key
+    if torch.compiler.is_dynamo_compiling() or torch_private.inside_transform():
+        return _by_transform(*arguments)
+    leaves: _Tensors
+    leaves, structure = optree.tree_flatten(params)
+    keeps_graph = differentiable and torch.is_grad_enabled()
+    followed = [leaf for leaf in map(_as_tensor, leaves) if leaf.requires_grad and keeps_graph]
+    if followed and (result := _if_transformable(*arguments)) is not None:
         return result
 
-    return grad_fn
+    tracked = [leaf.detach().requires_grad_() for leaf in leaves]
+    with autograd.recording() as recorded:
+        loss = checked(loss_fn(structure.unflatten(tracked), buffers, batch, key))
+        graph = autograd.Graph(loss.total, tracked, recorded)
+        reaches_further = keeps_graph and not followed and graph.has_other_leaves()
+        if reaches_further and (result := _if_transformable(*arguments)) is not None:
+            return result
+        grads = graph.gradients()
+    # An `nn.Parameter` requires a gradient whether or not anyone wants one.
+    if any(not isinstance(leaf, torch.nn.Parameter) for leaf in followed):
+        raise ConfigError(
+            "a parameter requires a gradient, but none can pass through this one: torch.func refuses the "
+            "loss, as it does activation checkpointing. Detach the parameters, or change the loss"
+        )
+    return structure.unflatten(grads), tree.detach(loss)
+
+
+def _if_transformable(*arguments: Any) -> _Result | None:
+    """`None` where `torch.func` refuses the loss. Autograd raises a fault of the loss again."""
+    try:
+        return _by_transform(*arguments)
+    except RuntimeError as error:
+        if isinstance(error, (PurefitError, torch.OutOfMemoryError)):
+            raise
+    return None
 
 
 def _by_transform(loss_fn: LossFn, params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
-    # torch.func takes only tensors, in containers of its own, so trees cross it as flat lists.
-    inputs: list[Tensor] = []
-    input_places = tree.map(lambda leaf: _place(inputs, leaf), params)
-    output_places = []
+    # torch.func takes only tensors, in containers of its own, so trees cross it as flat lists and indices.
+    inputs: _Tensors = []
+    input_indices = tree.map(lambda leaf: _append(inputs, leaf), params)
+    output_indices = []
 
-    def total(inputs: list[Tensor]) -> _TotalAndOutputs:
-        loss = checked(loss_fn(tree.map(lambda place: inputs[place], input_places), buffers, batch, key))
-        outputs: list[Tensor] = []
-        output_places.append(tree.map(lambda x: _place(outputs, x), (loss.total, loss.weight, loss.metrics)))
+    def total(inputs: _Tensors) -> _TotalAndOutputs:
+        loss = checked(loss_fn(tree.map(lambda index: inputs[index], input_indices), buffers, batch, key))
+        outputs: _Tensors = []
+        sums = loss.total, loss.weight, loss.metrics
+        output_indices.append(tree.map(lambda x: _append(outputs, x), sums))
         if loss.buffers is not None:  # those that did not change keep their identity, and are never copied
-            places = tree.map(
-                lambda old, new: -1 if new is old else _place(outputs, new), buffers, loss.buffers
+            changed = tree.map(
+                lambda old, new: -1 if new is old else _append(outputs, new), buffers, loss.buffers
             )
-            output_places.append(places)
+            output_indices.append(changed)
         return loss.total, outputs
 
     grads, outputs = torch.func.grad(total, has_aux=True)(inputs)
     grads = [grad.to_dense() if grad.is_sparse else grad for grad in grads]
-    value, weight, metrics = tree.map(lambda place: outputs[place], output_places[0])
-    changed = None
-    if len(output_places) > 1:
-        changed = tree.map(lambda old, place: old if place < 0 else outputs[place], buffers, output_places[1])
-    return tree.map(lambda place: grads[place], input_places), Loss(value, weight, changed, metrics)
+    value, weight, metrics = tree.map(lambda index: outputs[index], output_indices[0])
+    new_buffers = None
+    if len(output_indices) > 1:
+        new_buffers = tree.map(lambda old, i: old if i < 0 else outputs[i], buffers, output_indices[1])
+    return tree.map(lambda index: grads[index], input_indices), Loss(value, weight, new_buffers, metrics)
 
 
-def _by_autograd(loss_fn: LossFn, params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
-    return autograd.gradient(lambda leaves: checked(loss_fn(leaves, buffers, batch, key)), params)
-
-
-def _is_followed(leaf: Tensor) -> bool:
-    """An `nn.Parameter` requires a gradient whether or not anyone wants one."""
-    return leaf.requires_grad and not isinstance(leaf, torch.nn.Parameter)
-
-
-def _place(tensors: list[Tensor], leaf: Any) -> int:
+def _as_tensor(leaf: Any) -> Tensor:
     if not isinstance(leaf, Tensor):
         raise WrongTypeError(f"parameters and returned buffers must be tensors, not {type(leaf).__name__}")
-    tensors.append(leaf)
+    return leaf
+
+
+def _append(tensors: _Tensors, leaf: Any) -> int:
+    tensors.append(_as_tensor(leaf))
     return len(tensors) - 1
 
 
@@ -145,11 +160,17 @@ def accumulate(grad_fn: GradFn) -> GradFn:
     micro-batch gets a key of its own and the buffers that the one before it left. One of zero weight adds
     nothing. Under `pf.jit` the loop stays in Python around one compiled micro-step.
     """
-    if (reordered := summing_inside(accumulate, grad_fn)) is not None:
-        return reordered
+    return summing_inside(accumulate, grad_fn) or Accumulated(grad_fn)
 
-    def accumulated(params: Tree, buffers: Tree, batch: _MicroBatches, key: Key) -> _Result:
-        stages.keep_loop_on_host()
+
+@dataclass(frozen=True)
+class Accumulated:
+    """What `accumulate` gives."""
+
+    grad_fn: GradFn
+
+    def __call__(self, params: Tree, buffers: Tree, batch: Sequence[Any], key: Key) -> _Result:
+        stay_in_python()
         if not isinstance(batch, list):  # a tuple is far more likely to be one batch's (x, y)
             raise WrongTypeError(
                 f"an accumulating step takes a list of micro-batches, not {type(batch).__name__}"
@@ -158,31 +179,42 @@ def accumulate(grad_fn: GradFn) -> GradFn:
             raise ConfigError("an accumulating step needs at least one micro-batch")
         grads, summed = tree.map(torch.zeros_like, params), None
         for micro_batch, micro_key in zip(batch, random.split(key, len(batch)), strict=True):
-            arguments = grad_fn, grads, params, buffers, micro_batch, micro_key
-            by_layer = stages.layer_runner() is not None
-            grads, loss = _micro_step(*arguments, True) if by_layer else stages.call(_micro_step, *arguments)
+            arguments = grads, self.grad_fn, params, buffers, micro_batch, micro_key
+            grads, loss = call_part(_add_micro_batch, arguments, {}, consumes=True)
             buffers = buffers if loss.buffers is None else loss.buffers
             summed = loss if summed is None else summed.plus(loss)
         assert summed is not None
         return grads, summed
 
-    return accumulated
 
-
-def _micro_step(
-    grad_fn: GradFn, summed: Tree, params: Tree, buffers: Tree, batch: Any, key: Key, in_place: bool = False
-) -> tuple[Tree, Loss]:
-    grads, loss = stages.call_in_sum("pf.accumulate", grad_fn, params, buffers, batch, key)
+def _add_micro_batch(
+    summed: Tree, grad_fn: GradFn, params: Tree, buffers: Tree, batch: Any, key: Key
+) -> _Result:
+    grads, loss = summing.call_in_sum("pf.accumulate", grad_fn, params, buffers, batch, key)
     loss = loss.as_tensors()
     counts = torch.as_tensor(loss.weight) != 0
-    if not in_place:
-        summed = tree.map(lambda old, new: old + torch.where(counts, new, 0), summed, grads)
-    elif counts:
-        tree.map(Tensor.add_, summed, grads)
-    total = torch.where(counts, loss.total, 0)
+    summed = tree.map(lambda old, new: old + torch.where(counts, new, 0), summed, grads)
     metrics = {
         name: sums if isinstance(sums, Kept) else tree.map(lambda x: torch.where(counts, x, 0), sums)
         for name, sums in (loss.metrics or {}).items()
     }
     changed = None if loss.buffers is None else tree.where(counts, loss.buffers, buffers)
-    return summed, Loss(total, loss.weight, changed, metrics)
+    return summed, Loss(torch.where(counts, loss.total, 0), loss.weight, changed, metrics)
+
+
+@dataclass(frozen=True, eq=False)
+class OnceAnUpdate:
+    """A gradient function that changes the whole sum of `grad_fn`'s gradients, as noise does.
+
+    `accumulate` and `all_reduce` put themselves inside it. They cannot where a wrapper hides it from them, so
+    a subclass's `__call__` refuses to run while there is a `summing.enclosing_sum`.
+    """
+
+    grad_fn: GradFn
+
+
+def summing_inside(wrap: Callable[[GradFn], GradFn], grad_fn: Any) -> GradFn | None:
+    """`grad_fn` around `wrap` of its own gradient function, if it must run once an update."""
+    if not issubclass(type(grad_fn), OnceAnUpdate):  # a proxy can pass `isinstance`, and would be skipped
+        return None
+    return dataclasses.replace(grad_fn, grad_fn=wrap(grad_fn.grad_fn))

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from purefit import _torch, tree
+from purefit import tree
+from purefit._internal.interception import interceptable
 from purefit.errors import ConfigError
-from purefit.kernels import cross_entropy as fused
 from purefit.random import Key
 from purefit.tree import Tree
 
@@ -143,15 +143,6 @@ def _like(reference: Tensor, value: Tensor | float) -> Tensor:
     return torch.full((), value, dtype=reference.dtype, device=reference.device)
 
 
-def checked_labels(labels: Tensor, classes: int, ignore_index: int) -> Tensor:
-    """`labels`, with a check in compiled code, where a label out of range would abort the process."""
-    if not torch.compiler.is_compiling() or _torch.inside_vmap():
-        return labels
-    known = ((labels >= 0) & (labels < classes)) | (labels == ignore_index)
-    _torch.assert_on_device(known.all(), f"a label is out of bounds for {classes} classes")
-    return torch.where(known, labels, 0)
-
-
 def cross_entropy(
     logits: Tensor, labels: Tensor, *, label_smoothing: float = 0.0, ignore_index: int = -100
 ) -> Loss:
@@ -169,7 +160,6 @@ def cross_entropy(
             f"not {list(labels.shape)}"
         )
     logits, labels = _widen(logits).reshape(-1, logits.shape[-1]), labels.reshape(-1).long()
-    labels = checked_labels(labels, logits.shape[-1], ignore_index)
     # Through logsumexp, compiled code never stores the log-probabilities, which are the largest tensor.
     missed = torch.nn.functional.nll_loss(logits, labels, ignore_index=ignore_index, reduction="none")
     each = logits.logsumexp(-1) + (1 - label_smoothing) * missed
@@ -179,20 +169,16 @@ def cross_entropy(
     return Loss(torch.where(counted, each, 0).sum(), counted.sum())
 
 
+@interceptable
 def linear_cross_entropy(
     x: Tensor, weight: Tensor, labels: Tensor, *, label_smoothing: float = 0.0, ignore_index: int = -100
 ) -> Loss:
     """`cross_entropy` of the logits `x @ weight.T`, for `weight` `[classes, width]`.
 
-    In a repeated layer under `jit(by_layer=True)` on the CPU, the logits never exist whole.
+    Under `pf.jit` on the CPU, the logits never exist whole.
 
     >>> linear_cross_entropy(torch.zeros(2, 4), torch.ones(8, 4), torch.tensor([5, 2])).value.exp().round()
     tensor(8.)
     """
-    if not fused.takes(x, weight, labels, label_smoothing):
-        logits = torch.nn.functional.linear(x, weight)
-        return cross_entropy(logits, labels, label_smoothing=label_smoothing, ignore_index=ignore_index)
-    labels = checked_labels(labels.reshape(-1).long(), len(weight), ignore_index)
-    counted = labels != ignore_index
-    rows = x.reshape(-1, x.shape[-1])
-    return Loss(fused.total(rows, weight, torch.where(counted, labels, -1), label_smoothing), counted.sum())
+    logits = torch.nn.functional.linear(x, weight)
+    return cross_entropy(logits, labels, label_smoothing=label_smoothing, ignore_index=ignore_index)

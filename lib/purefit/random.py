@@ -13,7 +13,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from purefit import _torch
+from purefit._internal.interception import is_free_to_read
 from purefit.errors import ConfigError, WrongTypeError
 
 Key: TypeAlias = Tensor
@@ -76,7 +76,7 @@ def split(key: Key, count: int = 2) -> Tensor:
     False
     """
     _check(key)
-    if 0 < count <= _FEW_KEYS and _torch.is_free_to_read(key):
+    if 0 < count <= _FEW_KEYS and is_free_to_read(key):
         base = _mix_number(int(key) ^ _SPLIT_SALT)
         return key.new_tensor([_mix_number(base ^ number) for number in range(count)])
     return _mix(_mix(key ^ _SPLIT_SALT) ^ torch.arange(count, device=key.device))
@@ -138,7 +138,7 @@ def bernoulli(key: Key, probability: float | Tensor, shape: Shape = ()) -> Tenso
 def permutation(key: Key, count: int) -> Tensor:
     """The integers below `count` in a random order."""
     ranks = _bits64(key, count)  # the hash is one-to-one, so there are no ties
-    if _torch.is_free_to_read(ranks):  # NumPy sorts several times as fast
+    if is_free_to_read(ranks):  # NumPy sorts several times as fast
         return torch.from_numpy(ranks.numpy().argsort())
     return torch.argsort(ranks)
 
@@ -153,5 +153,5 @@ def dropout(key: Key, x: Tensor, rate: float | Tensor) -> Tensor:
         return x
     else:
         scale = 1 / (1 - rate) if rate < 1 else 1.0
-    # The mask is kept for the backward pass, and compiled CPU code stores booleans one at a time.
+    # A product, since compiled CPU code would store a mask of booleans one at a time.
     return x * (~bernoulli(key, rate, x.shape)).to(x.dtype) * scale

@@ -1,12 +1,14 @@
 """The training state, and the pure function that advances it by one batch."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from purefit import descent, random, stages, tree
+from purefit import optim, random, tree
+from purefit._internal.interception import call_part, is_free_to_read
 from purefit.errors import ConfigError, WrongTypeError
 from purefit.gradients import GradFn
 from purefit.losses import Loss
@@ -31,8 +33,7 @@ class TrainState(NamedTuple):
 
 
 Logs: TypeAlias = dict[str, Any]
-_Stepped: TypeAlias = tuple[TrainState, Logs]  # Dynamo cannot evaluate the subscript in a nested def
-TrainStep: TypeAlias = Callable[[TrainState, Any], _Stepped]
+Step: TypeAlias = Callable[[Tree, Any], tuple[Tree, Any]]
 
 
 def init_state(params: Tree, optimizer: Optimizer, seed: int = 0, buffers: Tree = None) -> TrainState:
@@ -58,7 +59,7 @@ def init_state(params: Tree, optimizer: Optimizer, seed: int = 0, buffers: Tree 
     return TrainState(step, params, tree.copy(buffers), optimizer.init(params), random.key(seed, device))
 
 
-def make_train_step(grad_fn: GradFn, optimizer: Optimizer, *, log_sums: bool = False) -> TrainStep:
+def make_train_step(grad_fn: GradFn, optimizer: Optimizer, *, log_sums: bool = False) -> "TrainStep":
     """A pure `(state, batch) -> (state, logs)`, which divides by the weight and runs the optimizer once.
 
     On a gradient that is not finite, or a weight of zero, only `step` and `key` advance. The logs hold
@@ -73,23 +74,24 @@ def make_train_step(grad_fn: GradFn, optimizer: Optimizer, *, log_sums: bool = F
     >>> state.params, logs["loss"]
     (tensor(2.), tensor(5.))
     """
+    return TrainStep(grad_fn, optimizer, log_sums)
 
-    def train_step(state: TrainState, batch: Any) -> _Stepped:
+
+@dataclass(frozen=True)
+class TrainStep:
+    """What `make_train_step` gives."""
+
+    grad_fn: GradFn
+    optimizer: Optimizer
+    log_sums: bool = False
+
+    def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Logs]:
         keys = random.split(state.key)
-        result = grad_fn(state.params, state.buffers, batch, keys[1])
+        result = self.grad_fn(state.params, state.buffers, batch, keys[1])
         if isinstance(result, (Loss, Tensor)):
             raise WrongTypeError("make_train_step takes a gradient function: pass pf.gradient(loss_fn)")
         grads, loss = result
-        if by_leaf := descent.by_leaf(optimizer, state):
-            loss = descent.apart_from_params(loss)
-            state, logs = _update(optimizer, state, grads, loss, keys[0], by_leaf)
-        else:
-            state, logs = stages.call(_update, optimizer, state, grads, loss, keys[0])
-        if log_sums:
-            logs = {**logs, "sums": Loss(loss.total, loss.weight, {}, loss.metrics or {})}
-        return state, logs
-
-    return train_step
+        return call_part(_update, (state, self.optimizer, grads, loss, keys[0], self.log_sums), {})
 
 
 def step_gradients(grad_fn: GradFn, state: TrainState, batch: Any) -> Tree:
@@ -99,32 +101,49 @@ def step_gradients(grad_fn: GradFn, state: TrainState, batch: Any) -> Tree:
 
 
 def _update(
-    optimizer: Optimizer,
-    state: TrainState,
-    grads: Tree,
-    loss: Loss,
-    next_key: Key,
-    descend: Callable[..., descent.Descent] = descent.descend,
+    state: TrainState, optimizer: Optimizer, grads: Tree, loss: Loss, next_key: Key, log_sums: bool
 ) -> tuple[TrainState, Logs]:
     loss = loss.as_tensors()
     weight = torch.as_tensor(loss.weight)
     empty = weight.logical_not()
     divisor = weight.masked_fill(empty, 1)
     mean, scale = loss.total / divisor, divisor.reciprocal()
-    grad_norm = descent.scaled_norm(grads, scale).masked_fill(empty, 0)
+    grad_norm = _scaled_norm(grads, scale).masked_fill(empty, 0)
     finite = (grad_norm + weight).abs() < torch.inf
     accepted = finite & ~empty
 
+    grads = tree.map(lambda grad: grad * scale, grads)
+    updates, proposed = optimizer.update(grads, state.opt_state, state.params, loss=mean)
+    new = optim.apply_updates(state.params, updates), proposed
+    params, opt_state = _choose(accepted, new, (state.params, state.opt_state))
     buffers = state.buffers if loss.buffers is None else tree.where(accepted, loss.buffers, state.buffers)
-    verdict = descent.Verdict(scale, accepted, mean)
-    params, opt_state, settings = descend(optimizer, state.params, state.opt_state, grads, verdict)
     new_state = TrainState(state.step + 1, params, buffers, opt_state, next_key.clone())
 
-    logs = {"loss": mean, "weight": weight, "grad_norm": grad_norm, "nonfinite": ~finite}
-    if "learning_rate" in settings:
-        logs["learning_rate"] = settings["learning_rate"].clone()
+    logs: Logs = {"loss": mean, "weight": weight, "grad_norm": grad_norm, "nonfinite": ~finite}
+    if (learning_rate := optim.hyperparameters(proposed).get("learning_rate")) is not None:
+        logs["learning_rate"] = learning_rate.clone()
     for name, value in loss.metric_values().items():
         if name in logs:
             raise ConfigError(f"a metric cannot be called {name!r}: the step logs that itself")
         logs[name] = value
+    if log_sums:
+        logs["sums"] = Loss(loss.total, loss.weight, {}, loss.metrics or {})
     return new_state, logs
+
+
+def _scaled_norm(grads: Tree, scale: Tensor) -> Tensor:
+    """The norm of `grads * scale`, without the products unless they could overflow in float16."""
+    checked = tree.map(lambda x: (x * scale).float() / scale if x.dtype is torch.float16 else x, grads)
+    return tree.norm(checked) * scale.abs()
+
+
+def _choose(accepted: Tensor, new: Tree, old: Tree) -> Tree:
+    """`tree.where`, without a pass over the leaves if Python can decide."""
+    if not is_free_to_read(accepted):
+        return tree.where(accepted, new, old)
+
+    def in_old_dtype(before: Tensor, after: Tensor) -> Tensor:
+        fits = after is before or (after.dtype is before.dtype and after.shape == before.shape)
+        return after if fits else tree.where(accepted, after, before)
+
+    return tree.map(in_old_dtype, old, new) if accepted else old

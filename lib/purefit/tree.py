@@ -197,18 +197,18 @@ def vmap(fn: Callable[..., Tree], *trees: Tree) -> Tree:
     >>> vmap(lambda pair: {"sum": pair[0].sum() + pair[1], "rest": None}, (torch.ones(2, 3), 1))
     {'sum': tensor([4., 4.]), 'rest': None}
     """
-    inputs, form = _take_tensors(trees)
-    result_forms = []
+    inputs, template = _take_tensors(trees)
+    result_templates = []
 
     def flat(inputs: _Tensors) -> _Tensors:
-        outputs, result_form = _take_tensors(fn(*_put_tensors(inputs, form)))
-        result_forms.append(result_form)
+        outputs, result_template = _take_tensors(fn(*_put_tensors(inputs, template)))
+        result_templates.append(result_template)
         return outputs
 
     # The CPU's fused attention has no batching rule, and would be run in a loop.
     with sdpa_kernel(SDPBackend.MATH) if inputs and inputs[0].is_cpu else nullcontext():
         outputs = torch.func.vmap(flat)(inputs)
-    return _put_tensors(outputs, result_forms[0])
+    return _put_tensors(outputs, result_templates[0])
 
 
 def _take_tensors(tree: Tree) -> tuple[_Tensors, Tree]:
@@ -224,9 +224,9 @@ def _take_tensors(tree: Tree) -> tuple[_Tensors, Tree]:
     return tensors, map(take, tree)
 
 
-def _put_tensors(tensors: _Tensors, form: Tree) -> Tree:
+def _put_tensors(tensors: _Tensors, template: Tree) -> Tree:
     remaining = iter(tensors)
-    return map(lambda leaf: next(remaining) if leaf is ... else leaf, form)
+    return map(lambda leaf: next(remaining) if leaf is ... else leaf, template)
 
 
 def average(trees: Iterable[Tree]) -> Tree:

@@ -18,8 +18,8 @@ from torch.utils import data
 
 import purefit as pf
 from purefit import cli
+from purefit.compiler.lowering import Options
 from purefit.distributed import reduce
-from purefit.jit.folding import Folding
 from tests import helpers
 
 
@@ -116,7 +116,7 @@ def fit(train, net=None, **options):
 
 
 def fit_compiled(compile=True):
-    with mock.patch("purefit.loop.compiling.Folding", functools.partial(Folding, backend="aot_eager")):
+    with mock.patch("purefit.fit.compiling.Options", functools.partial(Options, backend="aot_eager")):
         options = {"epochs": 2, "batch_size": 4, "compile": compile, "progress": False}
         run = pf.fit(network(), "adam", "cross_entropy", labelled(5), metrics=["accuracy"], **options)
     assert run.compiled == compile

@@ -25,8 +25,8 @@ from torch.utils.data import Dataset
 
 import purefit as pf
 from purefit.errors import CheckpointError, RunFolderError
+from tests.fit.classifier import fit, network, points, timeless
 from tests.helpers import assert_close, assert_identical, examples, problem
-from tests.loop.classifier import fit, network, points, timeless
 
 
 class Killed(BaseException):

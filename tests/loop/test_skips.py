@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import purefit as pf
+from tests.fit.classifier import fit, points
 from tests.helpers import examples, problem
-from tests.loop.classifier import fit, points
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])

@@ -174,7 +174,7 @@ def test_generated_code_equals_eager_and_survives_a_label_out_of_range(two_threa
     jitted = pf.jit(step)
     assert_close(jitted(state, (x, y)), step(state, (x, y)), 1e-4)
     for label in (50, -1):
-        with pytest.raises(RuntimeError, match="a label is out of bounds for 50 classes"):
+        with pytest.raises(IndexError, match=f"Target {label} is out of bounds"):
             jitted(state, (x, y.where(y != 7, label)))
 
 

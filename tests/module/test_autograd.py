@@ -6,13 +6,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import purefit as pf
-from purefit import _torch
 from tests.helpers import assert_close, fold
 from tests.module.common import (
     KEY,
     Net,
     build,
-    eager_warnings,
     normal,
     ordinary_loop,
     training,
@@ -58,10 +56,9 @@ def test_what_torch_func_refuses_trains_as_in_an_ordinary_loop(name, accumulate)
     expected = ordinary_loop(net, [(X, Y)] * 3)
     batches = [[(X[:1], Y[:1]), (X[1:], Y[1:])] if accumulate else (X, Y)] * 3
     step, state = training(net, accumulate=accumulate)
-    with untouched(net, state), eager_warnings() as told:
+    with untouched(net, state):
         for run in pf.jit(step, backend="aot_eager"), step:
             assert_close(values(net, fold(run, state, batches)), expected)
-    assert len(told) == 1 or (name == "function" and not told)  # Dynamo may rewrite a Function
 
 
 def assert_gradient_is_the_slope(loss_fn, params):
@@ -110,30 +107,26 @@ def test_a_checkpoint_around_a_whole_model(reentrant):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointed_dropout_is_the_same_under_jit(reentrant):
     step, state = training(build(lambda: checkpointed(reentrant, 0.5)))
-    with eager_warnings():
-        assert_close(pf.jit(step, backend="aot_eager")(state, (X, Y)), step(state, (X, Y)))
+    assert_close(pf.jit(step, backend="aot_eager")(state, (X, Y)), step(state, (X, Y)))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_around_a_whole_model_is_the_same_under_jit(reentrant):
     model, loss_fn = checkpointed_whole(reentrant)
     grad_fn, arguments = pf.gradient(loss_fn), (model.params, {}, X, KEY)
-    with eager_warnings() as told:
-        assert_close(pf.jit(grad_fn, backend="aot_eager")(*arguments), grad_fn(*arguments))
-    assert len(told) == 1
+    assert_close(pf.jit(grad_fn, backend="aot_eager")(*arguments), grad_fn(*arguments))
 
 
 @pytest.mark.parametrize("train", [False, True])
-def test_without_a_gradient_a_checkpointed_block_is_compiled_unless_it_draws(train):
+def test_without_a_gradient_a_checkpointed_block_is_compiled(train):
     net = build(lambda: checkpointed(False, 0.5))
     model = pf.from_module(net)
 
     def call(params, key):
         return model.apply(params, {}, key, X, train=train)[0]
 
-    with untouched(net), eager_warnings() as told:
+    with untouched(net):
         assert_close(pf.jit(call, backend="aot_eager")(model.params, KEY), call(model.params, KEY))
-    assert len(told) == train
 
 
 def test_dropout_outside_a_checkpoint_has_the_masks_of_the_other_route():
@@ -151,12 +144,19 @@ def test_recomputing_does_not_count_a_batch_twice():
         assert step(state, (X, Y))[0].buffers["block.1.num_batches_tracked"] == 1
 
 
-def test_a_mistake_does_not_switch_the_route():
-    net, transformed = build(lambda: nn.Linear(3, 3)), []
-    net.register_forward_hook(lambda *_: transformed.append(_torch.inside_transform()))
-    step, state = training(net)
-    expected = step(state, (X, Y))
-    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        step(state, (X[:, :2], Y))
-    assert_close(step(state, (X, Y)), expected)
-    assert set(transformed) == {True}
+@pytest.mark.parametrize("name", REFUSED)
+def test_plain_torch_compile_takes_the_step_whole(name):
+    step, state = training(build(REFUSED[name]))
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(state, (X, Y)), step(state, (X, Y)))
+
+
+def test_a_draw_without_gradients_still_comes_from_the_key():
+    def forward(self, x):
+        with torch.no_grad():
+            noise = torch.randn_like(x)
+        return self.layer(x + noise)
+
+    step, state = training(build(lambda: Net(forward, layer=nn.Linear(3, 3))))
+    together = torch.func.vmap(step, (0, None))(pf.tree.stack([state]), (X, Y))
+    assert_close(pf.tree.stack([step(state, (X, Y))]), together)

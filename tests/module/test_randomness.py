@@ -90,7 +90,7 @@ def test_dropout2d_drops_whole_channels():
 
 
 @pytest.mark.parametrize("name", UNROUTED)
-def test_any_other_draw_follows_the_key_and_jit_says_that_it_is_eager(name):
+def test_any_other_draw_follows_the_key_and_only_torchs_are_compiled(name):
     net = build(lambda: nn.Sequential(nn.Linear(4, 4), UNROUTED[name]()))
     step, state = training(net)
     with untouched(net):
@@ -102,7 +102,7 @@ def test_any_other_draw_follows_the_key_and_jit_says_that_it_is_eager(name):
     with untouched(net), eager_warnings() as told:
         for _ in range(2):
             assert_close(jitted(state, (X, X))[0], expected)
-    assert len(told) == 1
+    assert len(told) == name.startswith(("python", "numpy"))
 
 
 @pytest.mark.parametrize("name", ["multinomial", "python", "numpy"])

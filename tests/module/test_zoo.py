@@ -129,9 +129,9 @@ ZOO = {
     "cnn": (cnn, normal(4, 3, 4, 4), None),
     "transformer": (transformer, (SEQUENCES, SEQUENCES.flip(0)), None),
     "padded": (padded, (SEQUENCES, PADDING), None),
-    "lstm": (lambda: recurrent(nn.LSTM), SEQUENCES, "LSTM"),
-    "gru": (lambda: recurrent(nn.GRU), SEQUENCES, "GRU"),
-    "packed": (packed, rnn.pack_padded_sequence(SEQUENCES, [2, 5, 1, 3], True, False), "Packed|LSTM"),
+    "lstm": (lambda: recurrent(nn.LSTM), SEQUENCES, None),
+    "gru": (lambda: recurrent(nn.GRU), SEQUENCES, None),
+    "packed": (packed, rnn.pack_padded_sequence(SEQUENCES, [2, 5, 1, 3], True, False), "value of a tensor"),
     "buffered": (buffered, ROWS, None),
     "noting": (noting, ROWS, None),
     "tied": (tied, ROWS, None),
@@ -246,7 +246,7 @@ def test_a_compiled_submodule_trains():
     expected = list(ordinary_loop(net, [(ROWS, ROWS)] * 2).values())
     net[0] = torch.compile(net[0], backend="eager")
     step, state = training(net)
-    with untouched(net), eager_warnings():
+    with untouched(net):
         trained = fold(pf.jit(step, backend="eager"), state, [(ROWS, ROWS)] * 2)
     assert_close(list(values(net, trained).values()), expected)
 

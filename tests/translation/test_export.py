@@ -7,7 +7,8 @@ import torch
 
 import purefit as pf
 from purefit.errors import ConfigError
-from purefit.translation import PRESETS, ModelConfig, Tokenizer, Translator, export, packing, transformer
+from purefit.translation import PRESETS, ModelConfig, Tokenizer, Translator, export, packing
+from purefit.translation import model as transformer
 
 TEXTS = ["a dog runs", "ein Hund läuft schnell", "two cats", "zwei </s> Katzen 猫"]
 

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import purefit as pf
-from purefit.translation import Corpus, Tokenizer, cache, packing
+from purefit.translation import Corpus, Tokenizer, packing
+from purefit.translation.corpus import cache
 
 sentences = st.lists(st.integers(3, 99), min_size=1, max_size=11)
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import purefit as pf
-from purefit.translation import PRESETS, ModelConfig, packing, training, transformer
+from purefit.translation import PRESETS, ModelConfig, packing, training
+from purefit.translation import model as transformer
 from tests.helpers import assert_close
 
 

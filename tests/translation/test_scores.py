@@ -5,12 +5,13 @@ import sys
 import pytest
 
 from purefit.errors import ConfigError, DataError, WrongTypeError
-from purefit.translation import corpus, score
+from purefit.translation import score
+from purefit.translation.corpus import reading
 
 
 def test_the_published_wmt22_scores(corpora):
     names = ("hyp.OpenNMT.de", "ref.A.de", "ref.B.de")
-    hypotheses, *references = [list(corpus.lines(corpora / "wmt22" / name)) for name in names]
+    hypotheses, *references = [list(reading.lines(corpora / "wmt22" / name)) for name in names]
     one, both = score(hypotheses, references[:1]), score(hypotheses, references)
     found = [one["BLEU"].value, both["BLEU"].value, one["chrF"].value]
     assert found == pytest.approx([35.6851, 48.3994, 62.1349], abs=1e-4)

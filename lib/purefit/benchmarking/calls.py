@@ -39,30 +39,30 @@ def carrying(step: Callable[..., Any], state: Tree, /, *args: Any) -> Call:
 
 
 def _carrying(step: Callable[..., Any], state: Tree, args: tuple[Any, ...], required: bool) -> Call:
-    state, form = tree.map(_copy, state), optree.tree_structure(state)
-    place = None
+    state, structure = tree.map(_copy, state), optree.tree_structure(state)
+    position = None
 
     def call() -> Any:
-        nonlocal state, place
+        nonlocal state, position
         result = step(state, *args)
-        if place is None:  # found once, since the later calls are timed
-            place = _place_of_state(result, form)
-            if place == "absent" and required:
+        if position is None:  # found once, since the later calls are timed
+            position = _position_of_state(result, structure)
+            if position == "absent" and required:
                 raise ConfigError(
                     "to carry a state, the function must return it, alone or first in a tuple, in the form "
                     f"of its first argument; it returned a {type(result).__name__} of another form"
                 )
-        if place != "absent":
-            state = result[0] if place == "first" else result
+        if position != "absent":
+            state = result[0] if position == "first" else result
         return result
 
     return call
 
 
-def _place_of_state(result: Any, form: optree.PyTreeSpec) -> Literal["first", "alone", "absent"]:
-    if type(result) is tuple and result and optree.tree_structure(result[0]) == form:
+def _position_of_state(result: Any, structure: optree.PyTreeSpec) -> Literal["first", "alone", "absent"]:
+    if type(result) is tuple and result and optree.tree_structure(result[0]) == structure:
         return "first"
-    return "alone" if optree.tree_structure(result) == form else "absent"
+    return "alone" if optree.tree_structure(result) == structure else "absent"
 
 
 def _copy(leaf: Any) -> Any:

@@ -9,6 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from purefit.benchmarking.calls import Call, wait
+from purefit.compiler.jitted import eagerly
+from purefit.compiler.tracing import without_attention_fast_path
 
 
 def count_flops(call: Call) -> int:
@@ -23,7 +25,7 @@ def count_flops(call: Call) -> int:
     counter: Any = FlopCounterMode(display=False, custom_mapping=missing)
     counter.mod_tracker = _NoModules()
     # Dynamo would see the counter, and either compile anew or give up on the function for good.
-    with torch.compiler.set_stance("force_eager"), _countable_attention(), counter:
+    with torch.compiler.set_stance("force_eager"), eagerly(), _countable_attention(), counter:
         wait(call())
     return counter.get_total_flops()
 
@@ -40,10 +42,6 @@ class _NoModules(AbstractContextManager[Any]):
 @contextmanager
 def _countable_attention() -> Iterator[None]:
     """The counter takes the CPU's fused attention, and `nn.MultiheadAttention`'s fast path, for free."""
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with nullcontext() if torch.cuda.is_initialized() else sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
+    plain = nullcontext() if torch.cuda.is_initialized() else sdpa_kernel(SDPBackend.MATH)
+    with without_attention_fast_path(), plain:
+        yield

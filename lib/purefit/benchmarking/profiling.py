@@ -19,7 +19,7 @@ from purefit.benchmarking.results import Kernel
 
 _CALL = "purefit.benchmark"
 # Inductor's C++ loops have no events of their own, so their time is that of the graph around them.
-_COMPILED = re.compile(r"## Call CompiledFxGraph|Torch-Compiled Region|CompiledFunction")
+_COMPILED = re.compile(r"jitted program|## Call CompiledFxGraph|Torch-Compiled Region|CompiledFunction")
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _kernels(events: Iterable[Any]) -> tuple[Kernel, ...]:
         compiled = _COMPILED.match(event.name)
         name = "compiled code" if compiled else event.name
         seconds[name] += (event.time_range.elapsed_us() if on_device else event.self_cpu_time_total) / 1e6
-        calls[name] += not compiled or event.name.startswith("Torch-Compiled")
+        calls[name] += not compiled or event.name.startswith(("jitted program", "Torch-Compiled"))
     total = sum(seconds.values()) or 1.0
     ranked = sorted(seconds, key=seconds.__getitem__, reverse=True)
     return tuple(Kernel(name, calls[name], seconds[name], seconds[name] / total) for name in ranked)

@@ -9,8 +9,8 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
+from purefit._internal.text import printable
 from purefit.errors import UnknownNameError
-from purefit.text import printable
 
 
 @dataclass(frozen=True)

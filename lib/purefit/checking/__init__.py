@@ -3,15 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
-from purefit import _torch
 from purefit.checking import compiling, values
 from purefit.checking.report import Fault, Report, Verdict
 from purefit.checking.trial import Step, Trial
 from purefit.checking.values import Record
-from purefit.errors import ConfigError, WrongTypeError
-from purefit.jit import jit
+from purefit.compiler.cpu import build
+from purefit.compiler.jitted import jit
+from purefit.errors import WrongTypeError
 from purefit.tree import Tree
 
 __all__ = ["Fault", "Report", "Verdict", "check"]
@@ -35,6 +33,7 @@ def check(
         backend: That of `pf.jit`, for the compiled result. "aot_eager" is quick, but tests no generated code.
         options: Further arguments of `pf.jit`. Those of a step that is already jitted are not used.
 
+    >>> import torch
     >>> def step(state, x):
     ...     return {"total": state["total"].add_(x)}, {}
     >>> report = check(step, {"total": torch.zeros(2)}, torch.ones(2), backend="aot_eager")
@@ -49,8 +48,6 @@ def check(
         raise WrongTypeError(
             "check runs the step several times on one batch: pass next(batches), not the iterator"
         )
-    if not callable(backend) and backend not in torch.compiler.list_backends(exclude_tags=()):
-        raise ConfigError(f"backend must be one of torch.compile's, such as 'aot_eager', not {backend!r}")
 
     trial = Trial(compiling.without_jit(train_step), state, batch)
     jitted = jit(trial.step, backend=backend, **options)
@@ -61,7 +58,7 @@ def check(
     one_graph = compiling.one_graph(trial)
     if not repeatable:
         same_compiled = Verdict(unchecked="the step is not repeatable")
-    elif backend == "inductor" and not _torch.has_cpp_compiler():
+    elif backend == "inductor" and not build.has_compiler():
         same_compiled = Verdict(
             unchecked="no C++ compiler was found; install one, or pass backend='aot_eager'"
         )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from purefit.text import printable
+from purefit._internal.text import printable
 
 _SHOWN = 3
 

@@ -7,14 +7,16 @@ from typing import Any, TypeAlias
 
 import torch
 
-from purefit import seeding, tree
+from purefit import tree
+from purefit._internal import seeding
 from purefit.checking import source, values, watches
 from purefit.checking.reach import watch_all
 from purefit.checking.report import Fault
 from purefit.checking.values import Record
 from purefit.checking.watches import Watch
+from purefit.compiler.determinism import deterministic_kernels
+from purefit.compiler.jitted import eagerly
 from purefit.errors import WrongTypeError
-from purefit.jit.determinism import deterministic_kernels
 from purefit.tree import Tree
 
 Step: TypeAlias = Callable[[Any, Any], Any]
@@ -69,7 +71,7 @@ class Trial:
         return [replace(fault, line=lines[i] if i < _BLAMED else None) for i, fault in enumerate(places)]
 
     def _uncompiled(self, state: Tree, batch: Any) -> Any:
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"), eagerly():
             return self.step(state, batch)
 
     @contextmanager

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from purefit import _torch, tree
+from purefit import tree
+from purefit._internal import torch_private
 from purefit.checking import values
 from purefit.checking.report import Fault
 
@@ -120,7 +121,7 @@ def _of_tensor(path: str, tensor: Tensor) -> Watch:
     memory, saved, tracked = tensor.detach(), tensor.detach().clone(), tensor.requires_grad
 
     def writes() -> int:
-        return 0 if tensor.is_inference() else _torch.write_count(tensor)
+        return 0 if tensor.is_inference() else torch_private.write_count(tensor)
 
     def grad() -> Tensor | None:
         return tensor.grad if tensor.is_leaf else None

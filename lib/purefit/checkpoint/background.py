@@ -24,10 +24,12 @@ class BackgroundSaver:
 
     def reserve(self, state: Tree) -> None:
         """Have the thread get the memory for the copy now, so that the first save does not wait for it."""
-        forms = {path: (x.shape, x.dtype) for path, x in tree.flatten(state).items() if isinstance(x, Tensor)}
+        signatures = {
+            path: (x.shape, x.dtype) for path, x in tree.flatten(state).items() if isinstance(x, Tensor)
+        }
 
         def touch() -> None:
-            for path, (shape, dtype) in forms.items():
+            for path, (shape, dtype) in signatures.items():
                 self._copy[path] = torch.zeros(shape, dtype=dtype, device="cpu")
 
         self.wait()
@@ -41,10 +43,10 @@ class BackgroundSaver:
     def _snapshot(self, path: str, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf.copy() if hasattr(leaf, "copy") else leaf
-        place = self._copy.get(path)
-        if place is None or (place.shape, place.dtype) != (leaf.shape, leaf.dtype):
-            place = self._copy[path] = torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
-        return place.copy_(leaf.detach())
+        buffer = self._copy.get(path)
+        if buffer is None or (buffer.shape, buffer.dtype) != (leaf.shape, leaf.dtype):
+            buffer = self._copy[path] = torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
+        return buffer.copy_(leaf.detach())
 
     def check(self) -> None:
         """Raise if the last save has failed, without waiting for it."""

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from purefit import files
+from purefit._internal import files
 from purefit.checkpoint import plain
 from purefit.errors import CheckpointError, DamagedCheckpointError
 
@@ -41,7 +41,7 @@ def write(folder: Path, step: int, leaves: dict[str, Any], extras: Any) -> None:
         "values": values,
         "extras": plain.encode(extras, extra_tensors),
     }
-    tensors |= {f"{_EXTRAS}{place}": tensor for place, tensor in enumerate(extra_tensors)}
+    tensors |= {f"{_EXTRAS}{index}": tensor for index, tensor in enumerate(extra_tensors)}
     safetensors.torch.save_file(_unshared(tensors), folder / TENSORS)
     (folder / MANIFEST).write_text(json.dumps(manifest, sort_keys=True), encoding="utf-8")
     shutil.copymode(folder / MANIFEST, folder / TENSORS)  # safetensors lets only the owner read
@@ -110,6 +110,6 @@ def read(folder: Path, step: int) -> tuple[dict[str, Any], Any]:
         raise CheckpointError(f"checkpoint {folder} was saved at step {manifest['step']}; was it renamed?")
     tensors = safetensors.torch.load_file(folder / TENSORS)
     leaves = {name.removeprefix(_TREE): x for name, x in tensors.items() if name.startswith(_TREE)}
-    extra_tensors = [tensors[f"{_EXTRAS}{place}"] for place in range(len(tensors) - len(leaves))]
+    extra_tensors = [tensors[f"{_EXTRAS}{index}"] for index in range(len(tensors) - len(leaves))]
     leaves |= {path: plain.decode(value, []) for path, value in manifest["values"].items()}
     return leaves, plain.decode(manifest["extras"], extra_tensors)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from purefit import nested
+from purefit._internal import nested
 from purefit.errors import CheckpointError
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 from safetensors import SafetensorError
 
-from purefit import files
+from purefit._internal import files
 from purefit.checkpoint import format, matching
 from purefit.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from purefit.tree import Tree, flatten

@@ -10,7 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from purefit import files, tree
+from purefit import tree
+from purefit._internal import files
 from purefit.checkpoint import matching
 from purefit.errors import CheckpointError, ConfigError
 from purefit.module import Model

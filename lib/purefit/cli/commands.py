@@ -10,15 +10,16 @@ from rich.console import Console
 
 import purefit as pf
 from purefit import translation
+from purefit._internal.text import printable
+from purefit.checkpoint import history, migration, run_folder
 from purefit.cli import options
 from purefit.cli.messages import tell
 from purefit.errors import ConfigError, DataError, require_positive
-from purefit.loop import history, run_folder
-from purefit.text import printable
-from purefit.translation import Corpus, Tokenizer, datasets, evaluation, sides
+from purefit.translation import Corpus, Tokenizer, evaluation
 from purefit.translation.config import Tokenize
-from purefit.translation.corpus import holds
-from purefit.translation.reading import Stream, decode_lines, lines
+from purefit.translation.corpus import datasets, sides
+from purefit.translation.corpus.corpus import holds
+from purefit.translation.corpus.reading import Stream, decode_lines, lines
 
 
 def run(name: str, flags: Any) -> None:
@@ -123,7 +124,7 @@ def _evaluate(flags: options.Evaluate) -> None:
         spreadsheet=flags.spreadsheet,
         literal_quotes=flags.literal_quotes,
     )
-    first = next((place for place, source in enumerate(sources) if source.strip()), 0)
+    first = next((index for index, source in enumerate(sources) if source.strip()), 0)
     tell(f"{len(sources):,} sentences, {len(references)} reference{'s' * (len(references) > 1)}")
     tell(f"the first pair: {sources[first][:500]} -> {references[0][first][:500]}")
     hypotheses = translator.translate(sources, beam=flags.beam, length_penalty=flags.length_penalty)
@@ -156,9 +157,11 @@ def _inspect(flags: options.Inspect) -> None:
 
 
 def _last_report(extras: Any) -> dict[str, Any]:
-    """The last step's logs and, in a translation run, its best validation."""
+    """The last step's logs and the run's best epoch."""
     extras = extras if isinstance(extras, dict) else {}
-    best = {name: x for name, x in (extras.get("supervisor") or {}).items() if name.startswith("best_")}
+    best = migration.best_of(extras)
+    if best:
+        best = {"best_step": best["step"], f"best_{best['monitor'].removeprefix('val_')}": best["score"]}
     return {"logs": extras.get("logs"), **best}
 
 

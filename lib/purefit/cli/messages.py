@@ -2,7 +2,7 @@
 
 import sys
 
-from purefit.text import printable
+from purefit._internal.text import printable
 
 
 def tell(line: str) -> None:

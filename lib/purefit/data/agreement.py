@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from purefit import distributed, nested, seeding
+from purefit import distributed
+from purefit._internal import nested, seeding
 from purefit.data import hashing, kinds
 from purefit.data.source import Source
 from purefit.errors import DataError, PurefitError

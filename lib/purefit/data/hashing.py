@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from purefit import nested
+from purefit._internal import nested
 
 HASHED_BYTES, _CHUNK_BYTES = 2**30, 2**22
 _LEAST_BYTES = 2**15  # a smaller part takes as long to hash, because of Python

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purefit import nested, random
+from purefit import random
+from purefit._internal import nested
 from purefit.data.hashing import fingerprint
 from purefit.errors import ConfigError, DataError, OutOfRangeError
 from purefit.tree import Tree

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
-from purefit import seeding
+from purefit._internal import seeding
 from purefit.data.hashing import fingerprint
 from purefit.data.source import Position, Share, evenly_spaced, own_rows, shard
 from purefit.distributed import Filler

@@ -6,18 +6,19 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from purefit import distributed, nested
+from purefit import distributed
+from purefit._internal import nested
 from purefit.data.indexed import Batches, StackingLoad
 from purefit.distributed import Filler
 from purefit.errors import DataError
 
 
 class Position(NamedTuple):
-    """A place in the data: `done` batches into an epoch."""
+    """A position in the data: `done` batches into an epoch."""
 
     epoch: int = 0
     done: int = 0
-    mark: Any = None  # what a stream needs to find the place again, as plain data
+    mark: Any = None  # what a stream needs to find the position again, as plain data
 
 
 class Share(NamedTuple):

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import data
 
-from purefit import distributed, nested, seeding
+from purefit import distributed
+from purefit._internal import nested, seeding
 from purefit.data import hashing, loaders
 from purefit.data.hashing import fingerprint
 from purefit.data.source import Position, Share, shard
@@ -70,8 +71,8 @@ class StreamSource:
             loader.collate_fn = self._collate = _NotingShortBatches(stream.collate_fn, stream.batch_size)
 
     def _draw(self, epoch: int, marked: bool, first: int = 0, state: Any = None) -> Iterator[Any]:
-        def under_seed(place: int | str) -> Any:
-            return seeding.seeded(seeding.derive(self._seed, epoch, place))
+        def under_seed(position: int | str) -> Any:
+            return seeding.seeded(seeding.derive(self._seed, epoch, position))
 
         with ExitStack() as stack:
             with under_seed("start"):

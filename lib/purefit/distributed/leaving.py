@@ -16,7 +16,7 @@ from types import FrameType
 
 from torch import distributed
 
-_GRACE_SECONDS = 1.0
+_GRACE_SECONDS, _SETTLING_SECONDS = 1.0, 0.2
 
 
 def leave_at_exit(store: distributed.Store, size: int, destroy: Callable[[], None]) -> None:
@@ -37,6 +37,9 @@ def _leave(script: FrameType, store: distributed.Store, size: int, destroy: Call
         # A group's destructor waits for its pending work too. This module holds every group, so a copy of
         # its globals that is never freed keeps the destructors from running.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(distributed.distributed_c10d))))
+        # Its threads may still be letting go of the last collective's tensors. One that asks for Python's
+        # lock while Python shuts down aborts the process, which would hide the real status.
+        time.sleep(_SETTLING_SECONDS)
 
 
 def _all_exit(store: distributed.Store, size: int, seconds: float) -> bool:

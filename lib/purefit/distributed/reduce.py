@@ -1,13 +1,16 @@
 """Summing gradients and losses over ranks."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import optree
 import torch
 from torch import Tensor, distributed
 
-from purefit import random, stages, tree
+from purefit import random, tree
+from purefit._internal import summing
+from purefit._internal.interception import stay_in_python
 from purefit.distributed.world import gather, group_for, world
 from purefit.errors import PurefitError
 from purefit.gradients import GradFn, summing_inside
@@ -31,21 +34,23 @@ def all_reduce(grad_fn: GradFn) -> GradFn:
     and others take rank 0's values. Put it outside `accumulate`, to communicate once an update. In a single
     process it returns `grad_fn`.
     """
-    rank, size = world()
-    if size == 1:
+    if world().size == 1:
         return grad_fn
-    if (reordered := summing_inside(all_reduce, grad_fn)) is not None:
-        return reordered
+    return summing_inside(all_reduce, grad_fn) or AllReduced(grad_fn)
 
-    def reduced(params: Tree, buffers: Tree, batch: Any, key: Key) -> tuple[Tree, Loss]:
-        stages.keep_loop_on_host()
+
+@dataclass(frozen=True)
+class AllReduced:
+    """What `all_reduce` gives on several ranks."""
+
+    grad_fn: GradFn
+
+    def __call__(self, params: Tree, buffers: Tree, batch: Any, key: Key) -> tuple[Tree, Loss]:
+        stay_in_python()
         batch, counts = without_fillers(batch)
-        grads, loss = stages.call_in_sum(
-            "pf.all_reduce", grad_fn, params, buffers, batch, random.fold_in(key, rank)
-        )
+        own_key = random.fold_in(key, world().rank)
+        grads, loss = summing.call_in_sum("pf.all_reduce", self.grad_fn, params, buffers, batch, own_key)
         return _sum_over_ranks(grads, loss.as_tensors(), buffers, counts)
-
-    return reduced
 
 
 def without_fillers(batch: Any) -> tuple[Any, bool]:
@@ -76,15 +81,17 @@ def _sum_over_ranks(grads: Tree, loss: Loss, buffers: Tree, counts: bool) -> tup
     leaves, structure = optree.tree_flatten(terms)
     summed: list[Any] = [None] * len(leaves)
     pending = []
-    for places in _buckets(leaves):
-        flat = torch.cat([leaves[place].to(weight.device).reshape(-1) for place in places])
+    for indices in _buckets(leaves):
+        flat = torch.cat([leaves[index].to(weight.device).reshape(-1) for index in indices])
         if not counts:
             flat.zero_()
         elif flat.is_floating_point():
             flat.masked_fill_(~flat.isfinite() & (weight == 0), 0)  # what a mean over nothing has left
         pending.append(distributed.all_reduce(flat, group=group_for(flat), async_op=True))
-        for place, part in zip(places, flat.split([leaves[place].numel() for place in places]), strict=True):
-            summed[place] = part.view(leaves[place].shape)
+        for index, part in zip(
+            indices, flat.split([leaves[index].numel() for index in indices]), strict=True
+        ):
+            summed[index] = part.view(leaves[index].shape)
     for work in pending:
         work.wait()
     terms = structure.unflatten(summed)
@@ -109,7 +116,7 @@ def _sum_over_ranks(grads: Tree, loss: Loss, buffers: Tree, counts: bool) -> tup
 
 
 def _change(old: Tensor, new: Tensor, weight: Tensor) -> Tensor | None:
-    """This rank's term in the sum that gives a buffer's change. Frozen weights have none, and stay home."""
+    """This rank's term in the sum that gives a buffer's change. Frozen weights have none, so are not sent."""
     if new is old:
         return None
     if old.is_floating_point():
@@ -123,23 +130,23 @@ def _origin(old: Tensor) -> Tensor:
 
 
 def _buckets(leaves: list[Tensor]) -> Iterator[list[int]]:
-    """The leaves' places, in groups of one dtype and of about `_BUCKET_BYTES`."""
+    """The leaves' indices, in groups of one dtype and of about `_BUCKET_BYTES`."""
     filling: dict[torch.dtype, tuple[list[int], int]] = {}
-    for place, leaf in enumerate(leaves):
-        places, size = filling.pop(leaf.dtype, ([], 0))
-        places.append(place)
+    for index, leaf in enumerate(leaves):
+        indices, size = filling.pop(leaf.dtype, ([], 0))
+        indices.append(index)
         if size + leaf.nbytes >= _BUCKET_BYTES:
-            yield places
+            yield indices
         else:
-            filling[leaf.dtype] = places, size + leaf.nbytes
-    yield from (places for places, _ in filling.values())
+            filling[leaf.dtype] = indices, size + leaf.nbytes
+    yield from (indices for indices, _ in filling.values())
 
 
 def broadcast(state: Tree) -> Tree:
-    """Rank 0's tensors on every rank. The ranks' trees must have one form."""
+    """Rank 0's tensors on every rank. The ranks' trees must have one signature."""
     if world().size == 1:
         return state
-    _require_one_form(state)
+    _require_one_signature(state)
 
     def share(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
@@ -152,14 +159,16 @@ def broadcast(state: Tree) -> Tree:
     return tree.map(share, state)
 
 
-def _require_one_form(state: Tree) -> None:
+def _require_one_signature(state: Tree) -> None:
     """The backends do not check sizes: they would abort, hang, or fill a tensor in part."""
     tensors = {path: leaf for path, leaf in tree.flatten(state).items() if isinstance(leaf, Tensor)}
-    forms = gather({path: f"{x.dtype} {list(x.shape)} on {x.device.type}" for path, x in tensors.items()})
-    for rank, form in enumerate(forms):
-        if differences := form.items() ^ forms[0].items():
+    signatures = gather(
+        {path: f"{x.dtype} {list(x.shape)} on {x.device.type}" for path, x in tensors.items()}
+    )
+    for rank, signature in enumerate(signatures):
+        if differences := signature.items() ^ signatures[0].items():
             path = min(differences)[0]
             raise PurefitError(
-                f"{path} is {forms[0].get(path, 'missing')} on rank 0, but {form.get(path, 'missing')} "
-                f"on rank {rank}. Build the same model on every rank"
+                f"{path} is {signatures[0].get(path, 'missing')} on rank 0, but "
+                f"{signature.get(path, 'missing')} on rank {rank}. Build the same model on every rank"
             )

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from purefit import _torch, data, distributed, tree
+from purefit import data, distributed, tree
+from purefit._internal import torch_private
 from purefit.errors import DonatedError, PurefitError
 from purefit.tree import Tree
 
@@ -38,7 +39,7 @@ class Seal:
 
 def _marks(leaves: list[Any]) -> list[tuple[int, int]]:
     return [
-        (id(x), _torch.write_count(x) if isinstance(x, Tensor) and not x.is_inference() else 0)
+        (id(x), torch_private.write_count(x) if isinstance(x, Tensor) and not x.is_inference() else 0)
         for x in leaves
     ]
 

@@ -1,4 +1,4 @@
-"""Where a start of a run goes on: its state, its step, and its place in the data."""
+"""Where a start of a run goes on: its state, its step, and its position in the data."""
 
 import functools
 import itertools
@@ -11,15 +11,17 @@ from typing import Any
 
 import torch
 
-from purefit import distributed, nested, seeding, tree
+from purefit import distributed, tree
+from purefit._internal import nested, seeding
+from purefit._internal.text import printable
+from purefit.checkpoint import migration, run_folder
+from purefit.checkpoint.journal import Journal
 from purefit.data import agreement
 from purefit.data.feed import Item, feed
 from purefit.data.source import Position, Source
 from purefit.errors import DataError, RunFolderError
-from purefit.loop import contents, run_folder
-from purefit.loop.identity import Identity, Probe
-from purefit.loop.journal import Journal
-from purefit.text import printable
+from purefit.loop.identity import contents
+from purefit.loop.identity.comparison import Identity, Probe
 from purefit.tree import Tree
 
 
@@ -151,22 +153,25 @@ def open_run(
     config: Any,
     probe: Probe | None,
     *,
-    supervised: bool,
+    by_hand: bool,
 ) -> Start:
-    """Hold the run's folder until `stack` closes, and refuse it if it is another run's."""
+    """Hold the run's folder until `stack` closes, and refuse it if it is another run's.
+
+    With `by_hand`, the run may go on from a checkpoint that the user has saved there.
+    """
     if journal is None:
         if distributed.world().size > 1:
             agreement.require_same(reader.source.describe(), "data")
         return Start(state, reader.start)
     described = {"config": config, "data": reader.source.describe(), "micro_batches": reader.micro_batches}
     agreement.require_same(described["data"], "data")
-    # A checkpoint that was saved by hand lacks a supervisor's state, such as the history of a `fit`.
-    record, saved = stack.enter_context(journal.opened(by_hand=not supervised))
+    record, saved = stack.enter_context(journal.opened(by_hand=by_hand))
     identity = Identity(journal.folder, record, described, state)
     start = Start(state, reader.start, {}, identity, journal)
     if saved is not None:
         start.state, start.done = identity.restored(saved), saved.step
-        start.extras = {"logs": None, **(saved.extras if run_folder.is_loops(saved.extras) else {})}
+        extras = migration.loop_extras(saved.extras) if run_folder.is_loops(saved.extras) else {}
+        start.extras = {"logs": None, **extras}
         if reader.steps is not None and saved.step > reader.steps:
             raise RunFolderError(
                 f"the run in {journal.folder} is already at step {saved.step}, past the {reader.steps} asked "

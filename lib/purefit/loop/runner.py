@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import time
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
@@ -12,16 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from purefit import distributed, nested, tree
+from purefit import distributed, tree
+from purefit._internal import nested
+from purefit.checkpoint.journal import Journal
+from purefit.compiler.outcomes import Outcomes
 from purefit.data.feed import Item
 from purefit.data.source import Position
-from purefit.jit.outcomes import Outcomes
 from purefit.loop import guards, resuming
-from purefit.loop.identity import Probe
-from purefit.loop.journal import Journal
+from purefit.loop.hook_runner import HookRunner, without_sums
+from purefit.loop.identity.comparison import Probe
+from purefit.loop.scanner import Scanner
 from purefit.loop.signals import StopRequests
 from purefit.loop.skips import SkipWatch
-from purefit.loop.supervisor import Step, Supervisor
+from purefit.step import Step
 from purefit.tree import Tree
 
 
@@ -42,23 +46,23 @@ class Runner:
     save_every: int | None
     save_minutes: float | None
     max_nonfinite: int | None
-    supervisor: Supervisor
+    hooks: HookRunner
+    scanner: Scanner | None
     journal: Journal | None
     requests: StopRequests = field(default_factory=StopRequests)
     unsaved: _Unsaved | None = None
 
     def run(self, state: Tree, config: Any, probe: Probe | None) -> Generator[tuple[Tree, Any], None, None]:
-        supervisor, reader = self.supervisor, self.reader
+        hooks, reader = self.hooks, self.reader
         with ExitStack() as stack:
             signals = stack.enter_context(ExitStack())  # it closes last, when all is on the disk
-            supervised = type(supervisor) is not Supervisor
-            start = resuming.open_run(
-                stack, self.journal, reader, state, config, probe, supervised=supervised
-            )
+            # A checkpoint that was saved by hand has no epochs to go on from.
+            by_hand = hooks.epochs is None or not hooks.epochs.save
+            start = resuming.open_run(stack, self.journal, reader, state, config, probe, by_hand=by_hand)
             state, done, extras = start.state, start.done, start.extras
             self.skips = SkipWatch(self.max_nonfinite, reader.start, extras)
             self.outcomes = Outcomes(extras.get("outcomes"))
-            supervisor.begin(state, done, extras.get("supervisor"))
+            hooks.begin(stack, done, extras)
             if extras.get("yielded") is False and not self._is_last(done):
                 yield state, extras["logs"]
 
@@ -74,18 +78,22 @@ class Runner:
                 return
             self.skips.finish(done)
             self._begin(start, state, trains=False)
+            hooks.end(state)
         if extras:
             yield state, extras["logs"]
 
     def _steps(
         self, start: resuming.Start, state: Tree, item: Item | None, items: Iterator[Item], signals: ExitStack
     ) -> Generator[tuple[Tree, Any], None, None]:
-        supervisor, journal, requests = self.supervisor, self.journal, self.requests
+        hooks, journal, requests = self.hooks, self.journal, self.requests
         done, device, cut_graph = start.done, tree.device(state), guards.GraphCutter(state)
         while item is not None:
             done, item = done + 1, item._replace(batch=nested.to_device(item.batch, device))
+            began = time.perf_counter()
             with self.outcomes:
-                state, logs, row = supervisor.advance(self.step, state, item, done)
+                state, logs, measured = hooks.take(self.step, state, item, done)
+            if self.scanner is not None and measured is None:
+                self.scanner.observe(time.perf_counter() - began, item.batch, logs)
             self.unsaved = None
             state, logs = cut_graph(state, logs)
             self.skips.add(logs, done, item.batch)
@@ -97,24 +105,22 @@ class Runner:
                     self._begin(start, state, trains=True)
                     requests.listen(signals)
             if journal is not None:
-                journal.log(row and row())
+                journal.log(hooks.history_row(done, logs, measured))
                 self.unsaved = _Unsaved(done, state, logs, item, guards.Seal(state))
                 self._stop_if_asked(yielded=False)
-                if is_last or supervisor.save_now or self._is_due(done, journal):
+                if is_last or hooks.save_now or self._is_due(done, journal):
                     self._save(wait=is_last)
             requests.allow()
             yield state, logs
             requests.defer()
             if journal is not None and (requests.received or distributed.world().size > 1):
                 self._stop_if_asked(yielded=True)
-            if hurried := supervisor.hurry(state, done, self._steps_before_a_stop(done)):
-                state, flags, position = hurried
-                self.unsaved, done = None, done + len(flags)
-                self.skips.add_flags(flags, done, self._batches_before(done, position))
-                if journal is not None:
-                    self.unsaved = _Unsaved(
-                        done, state, None, item._replace(after=position), guards.Seal(state)
-                    )
+            if (
+                self.scanner is not None
+                and not self._is_last(done)
+                and (scanned := self._scan(state, done, item))
+            ):
+                state, done, position = scanned
                 items = self.reader.items(done, position)
             item = self._next(items, done)
         self.skips.finish(done)
@@ -122,9 +128,27 @@ class Runner:
             self._save(wait=True)
             self._stop_if_asked(yielded=True)
         self.skips.report(done)
+        hooks.end(state)
+
+    def _scan(self, state: Tree, done: int, item: Item) -> tuple[Tree, int, Position] | None:
+        """Take many steps after `item`, which is step `done`, if the hooks and the checkpoints allow it."""
+        assert self.scanner is not None
+        max_steps = min(self.hooks.steps_to_scan(done), self._steps_before_a_stop(done))
+        with self.outcomes:
+            if (scanned := self.scanner.take(self.step, state, item.after, max_steps)) is None:
+                return None
+        state, logs = scanned
+        flags = logs["nonfinite"].tolist()
+        done, position = done + len(flags), Position(item.after.epoch, item.after.done + len(flags))
+        self.unsaved = None
+        self.hooks.after_scan(done, logs)
+        self.skips.add_flags(flags, done, self._batches_before(done, position))
+        if self.journal is not None:
+            self.unsaved = _Unsaved(done, state, None, item._replace(after=position), guards.Seal(state))
+        return state, done, position
 
     def _is_last(self, done: int) -> bool:
-        return done == self.reader.steps or self.supervisor.finished
+        return done == self.reader.steps or self.hooks.is_finished
 
     def _begin(self, start: resuming.Start, state: Tree, *, trains: bool) -> None:
         if self.journal is not None and start.identity is not None:
@@ -133,7 +157,7 @@ class Runner:
     def _next(self, items: Iterator[Item], done: int) -> Item | None:
         if self._is_last(done):
             return None
-        self.supervisor.before_batch()
+        self.hooks.before_batch()
         try:
             self.requests.allow()  # a stream may wait for its next batch for ever
             return next(items, None)
@@ -145,7 +169,7 @@ class Runner:
             self.requests.defer()
 
     def _batches_before(self, done: int, position: Position) -> Any:
-        """`step -> its batch`, for the steps that a supervisor took in a hurry, up to `position`."""
+        """`step -> its batch`, for the steps of a scan up to `position`."""
 
         def batch_of(step: int) -> Any:
             before = position._replace(done=position.done - (done - step) - 1)
@@ -171,20 +195,20 @@ class Runner:
                 self.skips.check(unsaved.done)
                 extras = {
                     "position": unsaved.item.position()._asdict(),
-                    "logs": _storable(unsaved.logs),
+                    "logs": _storable(without_sums(unsaved.logs) if self.hooks.epochs else unsaved.logs),
                     "yielded": yielded,
                     "outcomes": self.outcomes.state_dict(),
-                    "supervisor": self.supervisor.state_dict(),
+                    **self.hooks.state_dict(),
                     **self.skips.state_dict(),
                 }
-                self.journal.save(unsaved.done, unsaved.state, extras, self.supervisor.best_step, now=now)
+                self.journal.save(unsaved.done, unsaved.state, extras, self.hooks.kept_steps, now=now)
         if wait:
             self.journal.wait()
 
     def _save_on_leaving(self, process: int) -> None:
         """After `break` or an error. The other ranks may be gone, so nothing here waits for them."""
         self.requests.defer()
-        if self.journal is not None and self.supervisor.settled and os.getpid() == process:
+        if self.journal is not None and self.hooks.is_consistent and os.getpid() == process:
             self._save(wait=False, now=True)
 
     def _steps_before_a_stop(self, done: int) -> float:

@@ -8,9 +8,10 @@ import optree
 import torch
 from torch import Tensor
 
-from purefit import distributed, nested
+from purefit import distributed
+from purefit._internal import nested
+from purefit._internal.text import printable
 from purefit.errors import DivergedError, NonFiniteDataError
-from purefit.text import printable
 
 _STREAK = 20
 _SHARE = 0.05  # of all updates. With more skipped, the model is not the one that was asked for.

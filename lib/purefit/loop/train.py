@@ -3,19 +3,23 @@
 import atexit
 import os
 import weakref
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 from purefit import distributed
 from purefit.checkpoint import Directory
+from purefit.checkpoint.journal import Journal
 from purefit.data import Batches, kinds
 from purefit.data.source import Position, Source
 from purefit.errors import ConfigError, WrongTypeError, require_count, require_positive
-from purefit.loop import resuming, trial_states
-from purefit.loop.identity import Probe
-from purefit.loop.journal import Journal
+from purefit.loop import resuming
+from purefit.loop.hook_runner import HookRunner
+from purefit.loop.hooks.events import Hook
+from purefit.loop.identity import trial_states
+from purefit.loop.identity.comparison import Probe
 from purefit.loop.runner import Runner
-from purefit.loop.supervisor import Step, Supervisor
+from purefit.loop.scanner import Scanner
+from purefit.step import Step
 from purefit.tree import Tree
 
 
@@ -26,6 +30,7 @@ def train(
     steps: int | None = None,
     run_dir: Directory | None = None,
     *,
+    hooks: Sequence[Hook] = (),
     micro_batches: int | None = None,
     seed: int | None = None,
     start: int = 0,
@@ -36,7 +41,7 @@ def train(
     overwrite: bool = False,
     probe: bool | Probe = True,
     max_nonfinite: int | None = None,
-    supervisor: Supervisor | None = None,
+    scan: bool = False,
     position: Position | None = None,
 ) -> Generator[tuple[Tree, Any], None, None]:
     """Yield `(state, logs)` after each step. With a run folder it saves, and resumes when started again.
@@ -51,6 +56,8 @@ def train(
         batches: `pf.data.Batches`, a `DataLoader` or any iterable. One that ends early is started again.
         steps: The length of the whole run. By default it ends with `batches`.
         run_dir: The run's own folder. It is refused to a run with another step, seed, data or `config`.
+        hooks: Functions of events; see `pf.hooks`. One with `state_dict` and `load_state_dict` is saved with
+            the run, and one that is a context manager is entered for its length.
         micro_batches: Give an accumulating step lists of so many batches. An epoch's last may be shorter.
         seed: For the shuffling and augmentation of a loader or stream. By default, the key of `state`.
         start: How many of the run's steps `state` has already had, if it was restored by hand.
@@ -63,7 +70,8 @@ def train(
             what it computes. With False, only settings are compared.
         max_nonfinite: This many steps in a row with a true `logs["nonfinite"]` raise `DivergedError`. By
             default 20 do, and so does more than one step in twenty over the run.
-        supervisor: Decides what happens around each step, and when the run ends.
+        scan: Take many small steps at once by `pf.scan`, and yield none of those. It needs arrays as data, a
+            step with `log_sums`, `Epochs(log="epoch")`, and no hook that looks at batches.
         position: Where in the data `start` lies, if not so many steps from its beginning.
     """
     require_count(micro_batches=micro_batches, save_every=save_every, keep=keep, max_nonfinite=max_nonfinite)
@@ -79,7 +87,9 @@ def train(
             raise ConfigError("with start, a loader or stream needs the run's seed=int(first_state.key)")
         seed = int(keys[0].flatten()[0]) if keys else 0
     source = kinds.of_batches(batches, seed)
-    endless = steps is not None or supervisor is not None or isinstance(batches, Batches)
+    watching = HookRunner(hooks, steps)
+    counts_epochs = watching.epochs is not None and watching.epochs.count is not None
+    endless = steps is not None or counts_epochs or isinstance(batches, Batches)
     journal = None if run_dir is None else Journal(run_dir, keep, overwrite=overwrite)
     if overwrite and journal is None:
         raise ConfigError("overwrite=True needs the run_dir to start afresh")
@@ -88,9 +98,8 @@ def train(
     )
     if probe is True:
         probe = Probe(step, steps or source.per_epoch, {"training": source})
-    runner = Runner(
-        step, reader, save_every, save_minutes, max_nonfinite, supervisor or Supervisor(), journal
-    )
+    scanner = Scanner.of(source, micro_batches) if scan else None
+    runner = Runner(step, reader, save_every, save_minutes, max_nonfinite, watching, scanner, journal)
     states = runner.run(state, config, probe or None)
     if journal is not None:  # a variable may still hold the loop, and Python closes that too late to save
         atexit.register(_close, weakref.ref(states))

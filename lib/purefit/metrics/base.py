@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from purefit import nested, shapes, tree
+from purefit import tree
+from purefit._internal import nested, shapes
 from purefit.errors import WrongTypeError
 from purefit.losses import Kept, Sums, spread
 

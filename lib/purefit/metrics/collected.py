@@ -4,10 +4,12 @@ import copy
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import optree
 import torch
 from torch import Tensor
 
-from purefit import nested, tree
+from purefit import tree
+from purefit._internal import nested
 from purefit.errors import WrongTypeError
 from purefit.losses import Kept
 from purefit.metrics.base import Metric, default_name
@@ -66,8 +68,9 @@ class _Epoch:
 
     def result(self) -> Any:
         pairs = self.state_dict()
-        # A checkpoint gives named tuples back as plain ones, so take the form of the newest pair.
-        pairs[0] = nested.map_parts(lambda _, part: part, pairs[-1], pairs[0])
+        # A checkpoint gives named tuples back as plain ones, so all take the structure of the newest pair.
+        structure = optree.tree_structure(pairs[-1])
+        pairs = [structure.unflatten(tree.leaves(pair)) for pair in pairs]
         predictions, targets = nested.to_numpy(nested.concatenate(pairs))
         return self._fn(targets, predictions)
 

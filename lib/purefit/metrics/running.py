@@ -81,14 +81,14 @@ class Tally:
         sums: Any = Loss(loss.total, loss.weight, None, summed)
         leaves: list[Tensor]
         leaves, structure = optree.tree_flatten(sums)
-        form = structure, [leaf.shape for leaf in leaves]
+        signature = structure, [leaf.shape for leaf in leaves]
         if self._flat is None:
-            self._form = form
+            self._signature = signature
             self._flat = self._start(sums, kept)
-        elif form != self._form:
+        elif signature != self._signature:
             _require_alike(tree.flatten(self._sums()), tree.flatten(sums))
             raise ConfigError("a Tally takes the losses of one loss function, whose metrics stay the same")
-        if self._flat.is_cpu and not any(form[1]):  # Python's floats are float64, and quicker for a few
+        if self._flat.is_cpu and not any(signature[1]):  # Python's floats are float64, and quicker for a few
             if loss.weight and not skip:
                 self._flat = self._flat + self._flat.new_tensor([leaf.item() for leaf in leaves])
         else:
@@ -121,7 +121,7 @@ class Tally:
 
     def _sums(self) -> Any:
         assert self._flat is not None
-        structure, shapes = self._form
+        structure, shapes = self._signature
         parts = self._flat.split([shape.numel() for shape in shapes])
         return structure.unflatten(part.view(shape) for part, shape in zip(parts, shapes, strict=True))
 

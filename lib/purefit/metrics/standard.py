@@ -6,7 +6,8 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from purefit import losses, shapes
+from purefit import losses
+from purefit._internal import shapes
 from purefit.errors import ConfigError, DataError
 from purefit.losses import Sums
 from purefit.metrics.base import Metric, Parts, from_sums, ratio
@@ -107,8 +108,8 @@ def _by_class(
                 return (where & (labels == 1)).transpose(0, 1).flatten(1).sum(1)
             if several_labels or average == "binary" or (yes_or_no and average is None):
                 return (where & (labels == 1)).sum()
-            places = labels.flatten().clamp(0, classes - 1)
-            return labels.new_zeros(classes).scatter_add(0, places, where.flatten().long())
+            indices = labels.flatten().clamp(0, classes - 1)
+            return labels.new_zeros(classes).scatter_add(0, indices, where.flatten().long())
 
         said = counted & (predicted >= 0)
         right = histogram(true, said & (predicted == true))

@@ -1,23 +1,22 @@
 """An `nn.Module` as a `Model`."""
 
 import copy
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from purefit import _torch, autograd, seeding, tree
-from purefit.errors import ConfigError, TransformError, WrongTypeError
+from purefit import tree
+from purefit._internal import autograd, hook_tables, seeding, torch_private
+from purefit._internal.opaque import opaque
+from purefit.errors import ConfigError, WrongTypeError
 from purefit.module.model import HELD, Model
 from purefit.module.randomness import KeyedRandomness
 from purefit.random import Key
 
 Leaves = dict[str, Tensor]
-_HOST_RANDOMNESS = "the module draws from Python's or NumPy's global generator"
 # They draw no random numbers, write to no tensor of theirs, and compute nothing again in the backward pass.
 _INERT_LAYERS = (
     *(nn.Sequential, nn.Identity, nn.Flatten, nn.Linear, nn.Conv1d, nn.Conv2d, nn.LayerNorm),
@@ -38,7 +37,7 @@ def from_module(module: nn.Module) -> Model:
     """
     if not isinstance(module, nn.Module):
         raise WrongTypeError(f"expected an nn.Module or a pf.Model, not {type(module).__name__}")
-    inner = _torch.unwrap_module(module)
+    inner = _unwrapped(module)
     named: Leaves = {**dict(inner.named_parameters()), **dict(inner.named_buffers())}
     for name, leaf in named.items():
         if nn.parameter.is_lazy(leaf):
@@ -49,7 +48,7 @@ def from_module(module: nn.Module) -> Model:
     return Model(
         params=tree.copy(trained),
         buffers=tree.copy({name: leaf for name, leaf in named.items() if name not in trained}),
-        apply=_ModuleFunction(inner, paths),
+        apply=opaque(_ModuleFunction(inner, paths)),
         state_names={name: paths[id(leaf)] for name, leaf in stored.items() if id(leaf) in paths},
         extra_state={name: copy.deepcopy(x) for name, x in stored.items() if name.endswith("_extra_state")},
     )
@@ -57,7 +56,7 @@ def from_module(module: nn.Module) -> Model:
 
 def trainable_parameters(module: nn.Module) -> Leaves:
     """The module's own parameters that become `params`, by path."""
-    return {name: x for name, x in _torch.unwrap_module(module).named_parameters() if x.requires_grad}
+    return {name: x for name, x in _unwrapped(module).named_parameters() if x.requires_grad}
 
 
 def as_model(model: Model | nn.Module) -> Model:
@@ -71,12 +70,13 @@ class _ModuleFunction:
         self.module = module
         self.layers = list(module.modules())
         self.paths = list(paths.values())
-        configs = [] if _torch.TRACES_DEEPCOPY else _encoder_decoder_configs(self.layers)
-        self.stand_ins = [_TextConfig(config) for config in configs]
-        self.layer_ids = tuple(map(id, [*self.layers, *configs]))
-        self.has_compiled_layers = any(map(_torch.is_compiled, self.layers))
+        # What `torch.compile` returns has this method, be it a function or a module.
+        members = [x for layer in self.layers for x in (layer, *vars(layer).values())]
+        self.has_compiled_layers = any("get_compiler_config" in getattr(x, "__dict__", ()) for x in members)
+        is_inert = all(type(layer) in _INERT_LAYERS for layer in self.layers)
+        self.hooks = [table for layer in self.layers for table in hook_tables.of(layer)] if is_inert else None
         self.slots = [
-            {name: paths.get(id(leaf)) for name, leaf in _torch.own_tensors(layer).items()}
+            {name: paths.get(id(leaf)) for name, leaf in torch_private.own_tensors(layer).items()}
             for layer in self.layers
         ]
         self.mutable = [
@@ -102,13 +102,15 @@ class _ModuleFunction:
         ]
         leaves = {**buffers, **params}
         args, kwargs = tuple(map(_own, args)), {name: _own(x) for name, x in kwargs.items()}
-        if not torch.compiler.is_compiling() and all(map(_is_inert, self.layers)):
+        if (
+            self.hooks is not None
+            and not any(self.hooks)
+            and all("forward" not in vars(x) for x in self.layers)
+        ):
             with self._borrowed(leaves, modes, copy=False):  # the guards below take longer than a small model
                 return self.module(*args, **kwargs), dict(buffers)
-        for stand_in in self.stand_ins if torch.compiler.is_dynamo_compiling() else ():
-            object.__setattr__(stand_in.config, "get_text_config", stand_in)  # forgotten with the rest
         with self._borrowed(leaves, modes), autograd.again_in_backward(lambda: self._borrowed(leaves, modes)):
-            with _generators(key), KeyedRandomness(key):
+            with seeding.seeded_by_key(key) as is_seeded, KeyedRandomness(key, refuses_others=not is_seeded):
                 output = self.module(*args, **kwargs)
             changed = {path: getattr(layer, name).detach() for layer, name, path in self.mutable}
         return output, {**buffers, **changed}
@@ -118,52 +120,30 @@ class _ModuleFunction:
         # A module may write to any of them, as `max_norm` does. The compiler drops the needless copies.
         copies = {path: leaves[path].clone() if copy else leaves[path] for path in self.paths}
         previous = [
-            _torch.swap_tensors(layer, {name: path and copies[path] for name, path in slots.items()})
+            torch_private.swap_tensors(layer, {name: path and copies[path] for name, path in slots.items()})
             for layer, slots in zip(self.layers, self.slots, strict=True)
         ]
-        saved = None if torch.compiler.is_compiling() else _attributes(self.layers)
+        saved = _attributes(self.layers)
         try:
             for layer, mode in zip(self.layers, modes, strict=True):
                 if layer.training != mode:
                     layer.training = mode
-            # A layer's own compiled code cannot run inside an eager `torch.func.grad`.
+            # A layer's own compiled code would not draw from the key.
             uncompile = self.has_compiled_layers and not torch.compiler.is_compiling()
             with torch.compiler.set_stance("force_eager") if uncompile else nullcontext():
                 yield
         finally:
             for layer, tensors in zip(self.layers, previous, strict=True):
-                _torch.swap_tensors(layer, tensors)
-            if saved is None:
-                _torch.forget_traced_attributes(self.layer_ids)
-            else:
-                _restore(self.layers, saved)
+                torch_private.swap_tensors(layer, tensors)
+            _restore(self.layers, saved)
 
 
-def _encoder_decoder_configs(layers: list[nn.Module]) -> list[Any]:
-    configs = {
-        id(config): config for layer in layers if (config := getattr(layer, "config", None)) is not None
-    }
-    return [
-        config
-        for config in configs.values()
-        if getattr(config, "is_encoder_decoder", False) and hasattr(config, "get_text_config")
-    ]
-
-
-class _TextConfig:
-    """Stands in for a method with which `transformers` makes a deep copy of a configuration in each call."""
-
-    def __init__(self, config: Any) -> None:
-        self.config, self.of_decoder = config, config.get_text_config(decoder=True)
-
-    def __call__(self, decoder: bool | None = None, encoder: bool | None = None) -> Any:
-        if decoder and not encoder:
-            return self.of_decoder
-        return type(self.config).get_text_config(self.config, decoder, encoder)
-
-
-def _is_inert(layer: nn.Module) -> bool:
-    return type(layer) in _INERT_LAYERS and "forward" not in vars(layer) and not _torch.has_hooks(layer)
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside the wrappers of `torch.compile`, `DataParallel` and `DistributedDataParallel`."""
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return _unwrapped(module.module)
+    inner = dict(module.named_children()).get(torch_private.COMPILED_MODULE)
+    return module if inner is None else _unwrapped(inner)
 
 
 def _own(argument: Any) -> Any:
@@ -180,25 +160,3 @@ def _restore(layers: list[nn.Module], saved: list[dict[str, Any]]) -> None:
     for layer, attributes in zip(layers, saved, strict=True):
         vars(layer).clear()
         vars(layer).update(attributes)
-
-
-@contextmanager
-def _generators(key: Key) -> Iterator[None]:
-    """Seed the global generators from `key` or, where its value cannot be read, refuse their use."""
-    if torch.compiler.is_compiling():
-        yield
-        if _torch.traced_host_randomness():
-            raise RuntimeError(_HOST_RANDOMNESS)
-    elif _torch.inside_vmap():  # which itself refuses torch's generator
-        before = _host_generators()
-        yield
-        if _host_generators() != before:
-            raise TransformError(f"{_HOST_RANDOMNESS}, which cannot be vmapped; draw with torch.rand")
-    else:
-        with seeding.seeded(int(key) % 2**63, key.device):
-            yield
-
-
-def _host_generators() -> tuple[Any, ...]:
-    _, words, *position = np.random.get_state()
-    return random.getstate(), np.asarray(words).tobytes(), position

@@ -1,13 +1,17 @@
 """Making a module's random operations draw from a key.
 
 Those that are routed here give the same values eager, compiled and under `vmap`. Any other one draws from a
-global generator, which `from_module` seeds from the key. That works only in eager code.
+global generator, which `from_module` seeds from the key. That works eager and under `pf.jit`.
 """
 
+import itertools
 import math
 import re
+import traceback
 import types
 from collections.abc import Callable
+from contextlib import nullcontext
+from contextvars import ContextVar, Token
 from typing import Any
 
 import torch
@@ -15,7 +19,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from purefit import _torch, autograd, random
+from purefit import random
+from purefit._internal import autograd, torch_private
+from purefit.errors import TransformError
 from purefit.random import Key
 
 # Every name under which a draw from torch's generator reaches a mode. The routes below catch most calls.
@@ -24,71 +30,110 @@ _RANDOM = (
     r"|poisson|(log_)?normal|(kaiming_)?uniform|sample_dirichlet|standard_gamma|rrelu.*|.*dropout"
     r"|fractional_max_pool.*|(svd|pca)_lowrank)(_like|_)?(\..*)?"
 )
+_KEYS_AT_ONCE = 32
 
 
-@_torch.run_while_tracing
-def _is_random(name: str) -> bool:
-    return re.fullmatch(_RANDOM, name) is not None
+def _draws(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):  # their one float is the rate, and then comes `train`
+        return any(type(rate) is float and rate and train for rate, train in itertools.pairwise(args))
+    if name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
+        return any(type(rate) is float and rate for rate in (*args, kwargs.get("dropout_p")))
+    return (
+        re.fullmatch(_RANDOM, name) is not None and kwargs.get("training", True) and kwargs.get("p", 1) != 0
+    )
 
 
 class KeyedRandomness(TorchFunctionMode):
-    """While it is entered, each random operation takes the next of the keys that come from `key`."""
+    """While it is entered, each random operation takes the next of the keys that come from `key`.
 
-    def __init__(self, key: Key) -> None:
+    With `refuses_others`, an operation that would draw from torch's generator raises.
+    """
+
+    def __init__(self, key: Key, draws: int = 0, *, refuses_others: bool = False) -> None:
         super().__init__()
-        self.key = key
-        self.draws = 0
-        if torch.compiler.is_dynamo_compiling():
-            _torch.show_to_modes(_RANDOM)
-            if _torch.inside_traced_checkpoint():
-                _refuse_gradient_of_checkpoint()
+        self.key, self.draws, self.refuses_others = key, draws, refuses_others
+        self._blocks: dict[int, Tensor] = {}
+        self._tokens: list[Token[KeyedRandomness | None]] = []
+
+    def __enter__(self) -> "KeyedRandomness":
+        self._tokens.append(_active.set(self))
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *error: Any) -> None:
+        _active.reset(self._tokens.pop())
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def next_key(self) -> Key:
+        """Keys are made in blocks, so that the code of equal layers differs in no constant."""
         self.draws += 1
-        return random.fold_in(self.key, self.draws)
+        block, index = divmod(self.draws, _KEYS_AT_ONCE)
+        if block not in self._blocks:
+            numbers = torch.arange(_KEYS_AT_ONCE, device=self.key.device) + block * _KEYS_AT_ONCE
+            self._blocks[block] = random.fold_in(self.key, numbers)
+        return self._blocks[block][index]
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if autograd.is_recording() and _torch.may_be_recomputed():
-            # A second run finds the global generators as the first did, but would not find its keys.
-            return func(*args, **kwargs)
-        if name == _torch.CHECKPOINT:
-            _refuse_gradient_of_checkpoint()
-            return func(self._around(args[0]), *args[1:], **kwargs)
-        if name == "unflatten" and torch.compiler.is_compiling():  # Dynamo cannot trace the method here
-            return torch.unflatten(*args, **kwargs)
-        if name in _COMPOSITE and func is _COMPOSITE[name][0]:
-            with self:  # a mode is switched off inside the functions that it handles
-                return _COMPOSITE[name][1](*args, **kwargs)
-        if name == "empty" and _torch.inside_vmap():  # so that each member can fill it with its own draw
-            empty = func(*args, **kwargs)
+        if name == "empty" and torch.func.debug_unwrap(self.key).ndim:
+            empty = func(*args, **kwargs)  # under `vmap`, each member may fill it with its own draw
             return self.key.new_empty(empty.shape, dtype=empty.dtype, device=empty.device)
-        if name in _ROUTES and kwargs.get("generator") is None and kwargs.get("out") is None:
-            result = _ROUTES[name](self.next_key, *args, **kwargs)
-            if result is not None:
-                return result
-        if torch.compiler.is_compiling() and _is_random(name) and kwargs.get("training", True):
-            raise RuntimeError(f"{name} draws from torch's global generator")
+        if (name in _COMPOSITE or name in _ROUTES) and not _may_be_recomputed():
+            if name in _COMPOSITE and func is _COMPOSITE[name][0]:
+                with self:  # a mode is switched off inside the functions that it handles
+                    return _COMPOSITE[name][1](*args, **kwargs)
+            if name in _ROUTES and kwargs.get("generator") is None and kwargs.get("out") is None:
+                result = _ROUTES[name](self.next_key, *args, **kwargs)
+                if result is not None:
+                    return result
+        if self.refuses_others and _draws(name, args, kwargs):
+            raise TransformError(f"{name} draws from torch's global generator; compile it with pf.jit")
         return func(*args, **kwargs)
 
-    def _around(self, block: Any) -> Any:
-        def keyed(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return block(*args, **kwargs)
 
-        return keyed
+_active: ContextVar[KeyedRandomness | None] = ContextVar("active", default=None)
+_repeatable_hook: ContextVar[Any] = ContextVar("repeatable_hook", default=None)
 
 
-def _refuse_gradient_of_checkpoint() -> None:
-    """Eager `torch.func.grad` refuses it too. Where Dynamo does not, the masks would not be autograd's."""
-    if torch.is_grad_enabled() and _torch.inside_grad():
-        raise RuntimeError("torch.func cannot differentiate a checkpointed block")
+def _may_be_recomputed() -> bool:
+    """Whether the caller is in a checkpointed block, in its first run or its second.
+
+    The second run finds the global generators as the first did, but would not find its keys.
+    """
+    if not autograd.is_recording():
+        return False
+    if not torch.is_grad_enabled() and _is_inside_function():  # the first run of a reentrant checkpoint
+        return True
+    hook, repeatable = torch_private.saved_tensor_hook(), _repeatable_hook.get()
+    return hook is not repeatable or (repeatable is None and autograd.is_in_backward())
+
+
+def _is_inside_function() -> bool:
+    """Whether an `autograd.Function` encloses the caller. Its `forward`, unlike a module's, has no `self`."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return any(code.co_name == "forward" and code.co_varnames[:1] != ("self",) for code in codes)
+
+
+def repeatable(block: Callable[..., Any]) -> Callable[..., Any]:
+    """A block for `checkpoint` whose draws take the keys that they would without it, in each of its runs."""
+    if _may_be_recomputed():
+        return block
+    outer, runs = _active.get(), itertools.count()
+    draws = outer.draws if outer else 0
+
+    def run(*args: Any) -> Any:
+        token = _repeatable_hook.set(torch_private.saved_tensor_hook())
+        try:
+            with KeyedRandomness(outer.key, draws) if next(runs) and outer else nullcontext():
+                return block(*args)
+        finally:
+            _repeatable_hook.reset(token)
+
+    return run
 
 
 def _without_dispatch(fn: Any) -> Any:
     """A Python function of torch's that runs its body, and does not hand itself to the mode again."""
-    names = fn.__globals__ | _NO_DISPATCH | _torch.TRACEABLE_CHECKS
-    body = types.FunctionType(fn.__code__, names, fn.__name__, fn.__defaults__)
+    body = types.FunctionType(fn.__code__, fn.__globals__ | _NO_DISPATCH, fn.__name__, fn.__defaults__)
     body.__kwdefaults__ = fn.__kwdefaults__
     return body
 
@@ -102,7 +147,6 @@ _COMPOSITE = {
     name: (getattr(functional, name), _without_dispatch(getattr(functional, name)))
     for name in ("multi_head_attention_forward", "gumbel_softmax", "dropout1d", "dropout2d", "dropout3d")
 }
-# These hand themselves to a mode in eager code, and not while they are traced.
 _COMPOSITE["normal_"] = nn.init.normal_, lambda tensor, **named: tensor.normal_(**named)
 _COMPOSITE["uniform_"] = nn.init.uniform_, lambda tensor, a, b, **named: tensor.uniform_(a, b, **named)
 
@@ -161,7 +205,7 @@ def _attention(
 
 
 def _device(options: dict[str, Any]) -> torch.device:
-    return torch.empty(0, device=options.get("device")).device  # Dynamo cannot ask for the default
+    return torch.device(options.get("device") or torch.get_default_device())
 
 
 def _factory(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:

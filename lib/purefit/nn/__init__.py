@@ -1,5 +1,6 @@
 """Pure layers: parameters are dicts of tensors, and layers are functions of them."""
 
+from purefit._internal.interception import repeated
 from purefit.nn.attention import (
     KeysValues,
     attend,
@@ -20,7 +21,6 @@ from purefit.nn.layers import (
     linear,
     sinusoidal_positions,
 )
-from purefit.stages import repeated
 
 __all__ = [
     "Activation",

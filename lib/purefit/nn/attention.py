@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from purefit import random
-from purefit.kernels import attention as fused
+from purefit._internal.interception import interceptable
 from purefit.nn.layers import Params, init_linear, linear
 from purefit.random import Key
 
@@ -17,14 +17,13 @@ def _split_heads(x: Tensor, heads: int) -> Tensor:
     return x.unflatten(-1, (heads, -1)).transpose(-3, -2)
 
 
+@interceptable
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     """`softmax(q · kᵀ / √d) · v`, with the heads joined: `[batch, queries, width]`.
 
     `mask` is `[batch, queries, keys]`, or broadcasts to that, and is true where a query may look. A query
     that may look nowhere gets a finite result.
     """
-    if fused.takes(queries, keys, values, mask):
-        return fused.attend(queries, keys, values, mask)
     # For rows of sentence length, two products compile to faster CPU code than torch's fused kernel.
     scores = (queries * queries.shape[-1] ** -0.5) @ keys.mT
     if mask is not None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from purefit import tree
-from purefit.optim.base import Elementwise, Optimizer, Setting, State, from_elementwise_rule, require_range
+from purefit.optim.base import Optimizer, Setting, State, from_rule, require_range
 from purefit.optim.transforms import blend, root_of, zeros
 from purefit.tree import Tree
 
@@ -32,9 +32,7 @@ def scale_by_rms(alpha: Setting = 0.99, eps: Setting = 1e-8, *, centered: bool =
             spread = tree.map(lambda v, m: (v - m.square()).clamp(min=0), spread, changed["mean"])
         return tree.map(lambda grad, v: grad / (root_of(v) + eps), grads, spread), changed
 
-    return from_elementwise_rule(
-        rule, _moments if centered else lambda p: {"square": zeros(p)}, alpha=alpha, eps=eps
-    )
+    return from_rule(rule, _moments if centered else lambda p: {"square": zeros(p)}, alpha=alpha, eps=eps)
 
 
 def scale_by_adagrad(
@@ -51,7 +49,7 @@ def scale_by_adagrad(
     def slots(params: Tree) -> State:
         return {"total": tree.map(lambda zero: zero + initial_accumulator_value, zeros(params))}
 
-    return from_elementwise_rule(rule, slots, lr_decay=lr_decay, eps=eps)
+    return from_rule(rule, slots, lr_decay=lr_decay, eps=eps)
 
 
 def scale_by_adadelta(rho: Setting = 0.9, eps: Setting = 1e-6) -> Optimizer:
@@ -67,7 +65,7 @@ def scale_by_adadelta(rho: Setting = 0.9, eps: Setting = 1e-6) -> Optimizer:
     def slots(params: Tree) -> State:
         return {"square": zeros(params), "update_square": zeros(params)}
 
-    return from_elementwise_rule(rule, slots, rho=rho, eps=eps)
+    return from_rule(rule, slots, rho=rho, eps=eps)
 
 
 def scale_by_adam(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting = 1e-8) -> Optimizer:
@@ -99,7 +97,7 @@ def _adam(beta1: Setting, beta2: Setting, eps: Setting, *, keeps_peak: bool) -> 
     def slots(params: Tree) -> State:
         return {**_moments(params), **({"peak": zeros(params)} if keeps_peak else {})}
 
-    return from_elementwise_rule(rule, slots, beta1=beta1, beta2=beta2, eps=eps)
+    return from_rule(rule, slots, beta1=beta1, beta2=beta2, eps=eps)
 
 
 def scale_by_adamax(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting = 1e-8) -> Optimizer:
@@ -120,7 +118,7 @@ def scale_by_adamax(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting =
     def slots(params: Tree) -> State:
         return {"mean": zeros(params), "peak": zeros(params)}
 
-    return from_elementwise_rule(rule, slots, beta1=beta1, beta2=beta2, eps=eps)
+    return from_rule(rule, slots, beta1=beta1, beta2=beta2, eps=eps)
 
 
 def scale_by_nadam(
@@ -154,15 +152,13 @@ def scale_by_nadam(
         )
         return updates, {"mean": mean, "square": square, "product": product}
 
-    link = from_elementwise_rule(
-        rule, _moments, beta1=beta1, beta2=beta2, eps=eps, momentum_decay=momentum_decay
-    )
+    link = from_rule(rule, _moments, beta1=beta1, beta2=beta2, eps=eps, momentum_decay=momentum_decay)
 
     def init(params: Tree) -> State:
         state = link.init(params)
         return {**state, "product": torch.ones_like(state["hyper"]["beta1"])}
 
-    return Elementwise(init, link.update)
+    return Optimizer(init, link.update)
 
 
 def scale_by_radam(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting = 1e-8) -> Optimizer:
@@ -188,4 +184,4 @@ def scale_by_radam(beta1: Setting = 0.9, beta2: Setting = 0.999, eps: Setting = 
         updates = tree.map(lambda m, v: m * factor / torch.where(trusted, root_of(v) + eps, 1), mean, square)
         return updates, {"mean": mean, "square": square}
 
-    return from_elementwise_rule(rule, _moments, beta1=beta1, beta2=beta2, eps=eps)
+    return from_rule(rule, _moments, beta1=beta1, beta2=beta2, eps=eps)

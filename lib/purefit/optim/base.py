@@ -27,16 +27,6 @@ class Optimizer(NamedTuple):
     update: Callable[..., tuple[Tree, Tree]]
 
 
-class Elementwise(Optimizer):
-    """An optimizer whose update of an element depends on no other element, and on no path or shape.
-
-    `jit(by_layer=True)` compiles it for one vector, and runs that on each leaf.
-    """
-
-    def _replace(self, **changes: Any) -> Any:
-        return Optimizer(*self)._replace(**changes)  # nothing is known of another rule
-
-
 def apply_updates(params: Tree, updates: Tree) -> Tree:
     """`params + updates`, in the dtypes of `params`."""
     return tree.map(lambda param, update: (param + update).type_as(param), params, updates)
@@ -58,8 +48,7 @@ def chain(*optimizers: Optimizer) -> Optimizer:
             states.append(part)
         return grads, tuple(states)
 
-    joinable = all(isinstance(optimizer, Elementwise) for optimizer in optimizers)
-    return (Elementwise if joinable else Optimizer)(init, update)
+    return Optimizer(init, update)
 
 
 def from_rule(
@@ -104,12 +93,6 @@ def from_rule(
         return updates, {**state, **changed}
 
     return Optimizer(init, update)
-
-
-def from_elementwise_rule(
-    rule: Callable[..., tuple[Tree, State]], slots: Callable[[Tree], State] | None = None, **settings: Setting
-) -> Optimizer:
-    return Elementwise(*from_rule(rule, slots, **settings))
 
 
 def sampled_steps(device: torch.device | None = None) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from purefit import tree
 from purefit.errors import ConfigError
-from purefit.optim.base import Optimizer, Setting, State, from_elementwise_rule, from_rule, require_range
+from purefit.optim.base import Optimizer, Setting, State, from_rule, require_range
 from purefit.optim.transforms import blend, zeros
 from purefit.tree import Tree
 
@@ -22,7 +22,7 @@ def scale_by_lion(beta1: Setting = 0.9, beta2: Setting = 0.99) -> Optimizer:
         updates = tree.map(torch.sign, blend(state["mean"], grads, beta1))
         return updates, {"mean": blend(state["mean"], grads, beta2)}
 
-    return from_elementwise_rule(rule, lambda params: {"mean": zeros(params)}, beta1=beta1, beta2=beta2)
+    return from_rule(rule, lambda params: {"mean": zeros(params)}, beta1=beta1, beta2=beta2)
 
 
 def _orthogonalize(matrix: Tensor, coefficients: tuple[float, ...], steps: int, eps: Tensor) -> Tensor:

@@ -8,12 +8,10 @@ from torch import Tensor
 
 from purefit import tree
 from purefit.optim.base import (
-    Elementwise,
     Optimizer,
     Setting,
     State,
     apply_updates,
-    from_elementwise_rule,
     from_rule,
     require_range,
 )
@@ -44,7 +42,7 @@ def scale_by_learning_rate(learning_rate: Setting) -> Optimizer:
         factor = -learning_rate
         return tree.map(lambda grad: grad * factor, grads), {}
 
-    return from_elementwise_rule(rule, learning_rate=learning_rate)
+    return from_rule(rule, learning_rate=learning_rate)
 
 
 def add_weight_decay(weight_decay: Setting) -> Optimizer:
@@ -54,7 +52,7 @@ def add_weight_decay(weight_decay: Setting) -> Optimizer:
     def rule(grads: Tree, state: State, params: Tree, weight_decay: Tensor) -> tuple[Tree, State]:
         return tree.map(lambda grad, param: grad + weight_decay * param, grads, params), {}
 
-    return from_elementwise_rule(rule, weight_decay=weight_decay)
+    return from_rule(rule, weight_decay=weight_decay)
 
 
 def clip_by_global_norm(max_norm: Setting) -> Optimizer:
@@ -76,14 +74,14 @@ def clip_by_value(max_value: Setting) -> Optimizer:
         low = -max_value
         return tree.map(lambda grad: torch.minimum(torch.maximum(grad, low), max_value), grads), {}
 
-    return from_elementwise_rule(rule, max_value=max_value)
+    return from_rule(rule, max_value=max_value)
 
 
 def _stateless(fn: Callable[[Tensor], Tensor]) -> Optimizer:
     def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
         return tree.map(fn, grads), state
 
-    return Elementwise(lambda params: (), update)
+    return Optimizer(lambda params: (), update)
 
 
 def negate() -> Optimizer:
@@ -108,9 +106,7 @@ def add_momentum(momentum: Setting, *, dampening: Setting = 0.0, nesterov: bool 
         updates = tree.map(lambda v, grad: grad + momentum * v, velocity, grads) if nesterov else velocity
         return updates, {"velocity": velocity}
 
-    return from_elementwise_rule(
-        rule, lambda params: {"velocity": zeros(params)}, momentum=momentum, dampening=dampening
-    )
+    return from_rule(rule, lambda params: {"velocity": zeros(params)}, momentum=momentum, dampening=dampening)
 
 
 def moving_average(decay: Setting = 0.999, *, debias: bool = False) -> Optimizer:
@@ -131,4 +127,4 @@ def moving_average(decay: Setting = 0.999, *, debias: bool = False) -> Optimizer
     def slots(params: Tree) -> State:
         return {"average": tree.map(torch.add, zeros(params), params)}
 
-    return from_elementwise_rule(rule, slots, average_decay=decay)
+    return from_rule(rule, slots, average_decay=decay)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from purefit import nested, tree
+from purefit import tree
+from purefit._internal import nested
 from purefit.errors import ConfigError
 
 

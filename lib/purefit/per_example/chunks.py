@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from purefit import nested, random, stages, tree
+from purefit import random, tree
+from purefit._internal import nested
+from purefit._internal.interception import stay_in_python
 from purefit.errors import ConfigError, DataError
 from purefit.gradients import GradFn
 from purefit.losses import Loss
@@ -44,7 +46,7 @@ def split(batch: Any, key: Key, chunk_size: int | None) -> list[tuple[Any, Tenso
     keys = random.split(key, counts[0])
     if chunk_size is None or counts[0] <= chunk_size:
         return [(batch, keys)]
-    stages.keep_loop_on_host()  # in one graph, nothing would keep the chunks from being in memory at once
+    stay_in_python()  # in one program, nothing would keep the chunks from being in memory at once
     cuts = [slice(start, start + chunk_size) for start in range(0, counts[0], chunk_size)]
     return [(_rows(batch, cut), keys[cut]) for cut in cuts]
 
@@ -52,7 +54,7 @@ def split(batch: Any, key: Key, chunk_size: int | None) -> list[tuple[Any, Tenso
 def _has_plain_column(batch: Any, count: int) -> bool:
     """Whether something has an item for each example, but is no tensor that vmap could split."""
     if isinstance(batch, np.ndarray):
-        return not torch.compiler.is_compiling() and batch.ndim > 0 and batch.dtype.kind not in "biufc"
+        return batch.ndim > 0 and batch.dtype.kind not in "biufc"
     if isinstance(batch, (list, tuple)):
         if not nested.row_counts(batch) and not hasattr(batch, "_fields") and len(batch) == count:
             return True

@@ -14,7 +14,10 @@ import optree
 import torch
 from torch import Tensor
 
-from purefit import random, stages, tree
+from purefit import random, tree
+from purefit._internal import summing
+from purefit._internal.interception import call_part
+from purefit._internal.opaque import opaque
 from purefit.errors import ConfigError, WrongTypeError
 from purefit.gradients import GradFn, OnceAnUpdate, gradient
 from purefit.losses import Kept, Loss, LossFn, Sums, free_name
@@ -57,12 +60,12 @@ def clipped(loss_fn: LossFn, max_norm: Setting, *, chunk_size: int | None = None
             lambda x: torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)), params
         )
         for chunk, keys in parts:
-            grads, loss = stages.call(_add_chunk, grad_fn, max_norm, grads, params, buffers, chunk, keys)
+            grads, loss = call_part(_add_chunk, (grad_fn, max_norm, grads, params, buffers, chunk, keys), {})
             summed = loss if summed is None else summed.plus(loss)
         assert summed is not None
         return tree.map(lambda grad, param: grad.to(param.dtype), grads, params), summed
 
-    return clipped_fn
+    return opaque(clipped_fn)
 
 
 def _add_chunk(
@@ -121,7 +124,7 @@ class _Noisy(OnceAnUpdate):
     std: Setting
 
     def __call__(self, params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
-        if around := stages.enclosing_sum():
+        if around := summing.enclosing_sum():
             raise ConfigError(
                 f"add_noise is inside a wrapper that is inside {around}, which would sum several draws of "
                 f"noise in each update. Put add_noise outside {around}, as in "
@@ -133,7 +136,8 @@ class _Noisy(OnceAnUpdate):
                 "add_noise takes a gradient function: pass pf.per_example.clipped(loss_fn, ...)"
             )
         grads, loss = result
-        return stages.call(_noised, grads, self.std(buffers) if callable(self.std) else self.std, key), loss
+        std = self.std(buffers) if callable(self.std) else self.std
+        return call_part(_noised, (grads, std, key), {}), loss
 
 
 def _noised(grads: Tree, std: float | Tensor, key: Key) -> Tree:

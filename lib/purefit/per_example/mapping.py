@@ -5,7 +5,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from purefit import stages, tree
+from purefit import tree
+from purefit._internal.interception import call_part
+from purefit._internal.opaque import opaque
 from purefit.gradients import gradient
 from purefit.losses import Loss, LossFn
 from purefit.per_example import chunks
@@ -28,7 +30,7 @@ def map(fn: Callable[[Tree], Tree], loss_fn: LossFn, *, chunk_size: int | None =
 
     def mapped(params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
         results = [
-            stages.call(chunks.run, grad_fn, fn, params, buffers, chunk, keys)
+            call_part(chunks.run, (grad_fn, fn, params, buffers, chunk, keys), {})
             for chunk, keys in chunks.split(batch, key, chunk_size)
         ]
         if len(results) == 1:
@@ -37,7 +39,7 @@ def map(fn: Callable[[Tree], Tree], loss_fn: LossFn, *, chunk_size: int | None =
         values, total, weight, metrics = tree.map(_joined, *rows)
         return values, Loss(total, weight, results[0][1].buffers, metrics)
 
-    return mapped
+    return opaque(mapped)
 
 
 def _joined(*parts: Any) -> Any:

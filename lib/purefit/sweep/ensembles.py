@@ -6,7 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from purefit import nested, random, tree
+from purefit import random, tree
+from purefit._internal import nested
 from purefit.errors import ConfigError
 from purefit.module import Model, as_model
 from purefit.random import Key

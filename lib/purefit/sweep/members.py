@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purefit import optim, seeding, tree
+from purefit import optim, tree
+from purefit._internal import seeding
 from purefit.errors import ConfigError, OutOfRangeError
 from purefit.module import Model, as_model
 from purefit.optim import Optimizer
@@ -26,7 +27,7 @@ def grid(**axes: Iterable[Any]) -> dict[str, list[Any]]:
     {'learning_rate': [0.1, 0.1, 0.2, 0.2], 'seed': [0, 1, 0, 1]}
     """
     points = list(itertools.product(*(_values(name, given) for name, given in axes.items())))
-    return {name: [point[place] for point in points] for place, name in enumerate(axes)}
+    return {name: [point[row] for point in points] for row, name in enumerate(axes)}
 
 
 def init(
@@ -105,20 +106,20 @@ def stack(states: Sequence[Tree]) -> Tree:
     """The sweep of these states, which may be any trees of one form. Any tensor's values may differ."""
     if not isinstance(states, (list, tuple)) or isinstance(states, TrainState) or not states:
         raise ConfigError("a sweep needs a list of at least one state")
-    first = _form(states[0])
+    first = _signature(states[0])
     for index, state in enumerate(states[1:], 1):
-        if differences := first.items() ^ (form := _form(state)).items():
+        if differences := first.items() ^ (signature := _signature(state)).items():
             path = min(differences)[0]
             raise ConfigError(
                 f"members must have one form, but {path} is {first.get(path, 'missing')} in member 0 and "
-                f"{form.get(path, 'missing')} in member {index}"
+                f"{signature.get(path, 'missing')} in member {index}"
             )
         if isinstance(state, TrainState):
             _require_same_schedules(states[0], state, index)
     return tree.map(lambda *found: torch.stack(found) if isinstance(found[0], Tensor) else found[0], *states)
 
 
-def _form(state: Tree) -> dict[str, str]:
+def _signature(state: Tree) -> dict[str, str]:
     return {
         path or "the state": f"{x.dtype} {list(x.shape)} on {x.device}" if isinstance(x, Tensor) else repr(x)
         for path, x in tree.flatten(state).items()
@@ -154,8 +155,8 @@ def size(states: Tree) -> int:
 
 def member(states: Tree, index: int | Tensor) -> Tree:
     """A copy of one member's state, logs or results. The plain step trains such a state on."""
-    place = _checked(index, size(states))
-    return tree.map(lambda x: x[place].clone() if isinstance(x, Tensor) else x, states)
+    row = _checked(index, size(states))
+    return tree.map(lambda x: x[row].clone() if isinstance(x, Tensor) else x, states)
 
 
 def select(states: Tree, which: Iterable[int] | Iterable[bool] | Tensor) -> Tree:
@@ -165,11 +166,11 @@ def select(states: Tree, which: Iterable[int] | Iterable[bool] | Tensor) -> Tree
         if len(chosen) != count or not any(chosen):
             raise ConfigError(f"a mask needs {count} booleans, of which one at least is true, not {chosen}")
         chosen = [index for index, flag in enumerate(chosen) if flag]
-    places = [_checked(index, count) for index in chosen]
-    return tree.map(lambda x: x[places] if isinstance(x, Tensor) else x, states)
+    rows = [_checked(index, count) for index in chosen]
+    return tree.map(lambda x: x[rows] if isinstance(x, Tensor) else x, states)
 
 
 def _checked(index: Any, count: int) -> int:
-    if not -count <= (place := operator.index(index)) < count:
-        raise OutOfRangeError(f"there is no member {place} in a sweep of {count}")
-    return place
+    if not -count <= (row := operator.index(index)) < count:
+        raise OutOfRangeError(f"there is no member {row} in a sweep of {count}")
+    return row

@@ -18,15 +18,15 @@ def history(rows: Iterable[Mapping[str, Any]], index: int | Tensor) -> list[dict
     >>> history([{"step": 1, "loss": [0.5, 0.25]}], 1)
     [{'step': 1, 'loss': 0.25}]
     """
-    place = operator.index(index)
+    member_index = operator.index(index)
 
     def own(row: Mapping[str, Any]) -> dict[str, Any]:
         count = next((len(x) for x in row.values() if isinstance(x, list)), None)
         if count is None:
             raise ConfigError(f"this is no sweep's history: none of {list(row)} has a value for each member")
-        if not -count <= place < count:
-            raise OutOfRangeError(f"there is no member {place} in a sweep of {count}")
-        return {name: x[place] if isinstance(x, list) else x for name, x in row.items()}
+        if not -count <= member_index < count:
+            raise OutOfRangeError(f"there is no member {member_index} in a sweep of {count}")
+        return {name: x[member_index] if isinstance(x, list) else x for name, x in row.items()}
 
     return [own(row) for row in rows]
 

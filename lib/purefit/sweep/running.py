@@ -7,7 +7,9 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from purefit import nested, tree
+from purefit import tree
+from purefit._internal import nested
+from purefit._internal.opaque import opaque
 from purefit.errors import ConfigError, DataError, WrongTypeError
 from purefit.sweep.members import size
 from purefit.tree import Tree
@@ -28,9 +30,7 @@ def vmap(fn: Callable[..., Tree], *, separate: bool = False) -> Callable[..., An
         )
 
     def swept(states: Tree, *args: Any) -> Any:
-        # Paths cannot be traced. A trace fails on the same faults, and `jit` then comes here eagerly.
-        if not torch.compiler.is_compiling():
-            _require_rows(size(states), args if separate else ())
+        _require_rows(size(states), args if separate else ())
         if not separate:
             return tree.vmap(lambda state: fn(state, *args), states)
         # A batch may hold arrays, dataclasses and mappings, which are no trees, so its tensors go in a list.
@@ -42,7 +42,7 @@ def vmap(fn: Callable[..., Tree], *, separate: bool = False) -> Callable[..., An
 
         return tree.vmap(one, states, [x for x in nested.parts(given) if isinstance(x, Tensor) and x.ndim])
 
-    return swept
+    return opaque(swept)
 
 
 def _require_rows(members: int, batch: Any) -> None:

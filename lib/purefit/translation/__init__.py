@@ -1,10 +1,5 @@
-"""Machine translation with the Transformer of "Attention Is All You Need"."""
+"""Machine translation with the Transformer of "Attention Is All You Need". `__init__.pyi` lists the names."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from purefit import lazy
-
-if TYPE_CHECKING:
-    from purefit.translation.api import *  # noqa: F403
-
-lazy.defer(__name__, namesakes=("export",))
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

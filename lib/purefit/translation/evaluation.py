@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from purefit.errors import DataError
-from purefit.translation import corpus, sides
-from purefit.translation.corpus import Corpus
-from purefit.translation.languages import Languages
+from purefit.translation.corpus import corpus, sides
+from purefit.translation.corpus.corpus import Corpus
+from purefit.translation.corpus.languages import Languages
 
 
 def read(

@@ -9,12 +9,11 @@ from typing import Any, Literal
 import torch
 
 import purefit as pf
-from purefit import files
+from purefit import extend
 from purefit.checkpoint import Checkpoint, Directory
 from purefit.errors import ConfigError, RunFolderError
-from purefit.loop import run_folder
 from purefit.nn import Params
-from purefit.translation import transformer
+from purefit.translation import model as transformer
 from purefit.translation.config import ModelConfig, TrainConfig
 from purefit.translation.tokenizer import Tokenizer
 from purefit.translation.translator import Translator
@@ -30,7 +29,7 @@ def _digest(text: str) -> str:
 
 
 def _recorded(run_dir: Directory) -> dict[str, Any]:
-    if (recorded := run_folder.read_record(run_dir).get(_SECTION)) is None:
+    if (recorded := extend.read_record(run_dir).get(_SECTION)) is None:
         raise RunFolderError(f"{run_dir} is not a folder that `purefit train` made")
     return recorded
 
@@ -43,7 +42,7 @@ def _may_be_default(recorded: dict[str, Any]) -> bool:
 def has_started(folder: Path) -> bool:
     """Whether the folder has a run to go on from. A start that never saved has no claim on it."""
     started = bool(pf.checkpoint.steps(folder))
-    if _SECTION not in run_folder.read_record(folder) and (started or (folder / TOKENIZER).exists()):
+    if _SECTION not in extend.read_record(folder) and (started or (folder / TOKENIZER).exists()):
         raise RunFolderError(f"{folder} holds files that are not a translation run's; choose a new folder")
     return started
 
@@ -66,13 +65,13 @@ def claim(
     elif config.tokenize == "13a":
         identity[_CHOSE_13A] = True
     if not started:
-        run_folder.replace(folder, [_SECTION], {_SECTION: identity})
-        files.write_whole(folder / TOKENIZER, tokenizer.definition.encode())
+        extend.replace_sections(folder, [_SECTION], {_SECTION: identity})
+        extend.write_whole(folder / TOKENIZER, tokenizer.definition.encode())
         return
     if not compiled:  # the user may give up compiling, and with it the bits of an uninterrupted run
         identity["compiled"] = _recorded(folder).get("compiled")
-    if changes := run_folder.differences(_recorded(folder), identity):
-        raise run_folder.another_run(folder, list(map(str, changes)))
+    if changes := extend.differences(_recorded(folder), identity):
+        raise extend.another_run(folder, list(map(str, changes)))
 
 
 def read_config(run_dir: Directory) -> TrainConfig:
@@ -86,7 +85,7 @@ def read_config(run_dir: Directory) -> TrainConfig:
         return TrainConfig(**{**settings, **nested}, steps=1)
     except (KeyError, TypeError) as error:
         raise RunFolderError(
-            f"{Path(run_dir) / run_folder.RECORD} is damaged, or is from a newer purefit: {error!r}"
+            f"{Path(run_dir) / 'run.json'} is damaged, or is from a newer purefit: {error!r}"
         ) from None
 
 
@@ -104,7 +103,7 @@ def with_vocabulary(config: TrainConfig, tokenizer: Tokenizer) -> TrainConfig:
 
 def best_step(newest: Checkpoint) -> int:
     """That of the best validation BLEU so far or, without validation, the newest."""
-    return (newest.extras["supervisor"] or {}).get("best_step") or newest.step
+    return extend.best_of(newest.extras).get("step", newest.step)
 
 
 def _averaged_params(saved: Checkpoint, like: Params) -> Params:

@@ -2,28 +2,30 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 import purefit as pf
-from purefit import files
+from purefit import extend
 from purefit.checkpoint import Directory
 from purefit.errors import ConfigError, MissingExtraError
-from purefit.jit.determinism import deterministic_kernels
-from purefit.loop import ownership, run_folder
+from purefit.extend import deterministic_kernels, printable
 from purefit.nn import Params
-from purefit.step import TrainStep
-from purefit.text import printable
-from purefit.translation import cache, packing, runs, transformer
+from purefit.translation import model as transformer
+from purefit.translation import packing, runs
 from purefit.translation.config import TrainConfig
-from purefit.translation.corpus import Corpus
+from purefit.translation.corpus import cache
+from purefit.translation.corpus.corpus import Corpus
 from purefit.translation.tokenizer import Tokenizer, clean
 from purefit.translation.translator import Translator
 from purefit.translation.validation import Validation
+
+Step: TypeAlias = Callable[[pf.TrainState, packing.Batch | list[packing.Batch]], tuple[pf.TrainState, Any]]
 
 CURVES = "curves.png"
 _PLOTTED = ("step", "loss", "val_loss", "learning_rate", "val_bleu", "val_forced_bleu")
@@ -40,7 +42,7 @@ def make_optimizer(config: TrainConfig) -> pf.optim.Optimizer:
     return pf.optim.chain(adam, pf.optim.moving_average(decay))
 
 
-def make_step(config: TrainConfig) -> TrainStep:
+def make_step(config: TrainConfig) -> Step:
     """The pure step of a run whose precision is settled."""
     if config.precision == "auto":
         raise ConfigError("a step needs precision 'fp32' or 'bf16'; pf.fastest_precision chooses one")
@@ -50,9 +52,9 @@ def make_step(config: TrainConfig) -> TrainStep:
     return pf.make_train_step(pf.all_reduce(grad_fn), make_optimizer(config))
 
 
-def compiled_step(config: TrainConfig, device: torch.device | str) -> TrainStep:
-    """The step as `train` runs it. A CPU loses nothing to Python between layers; a GPU needs one graph."""
-    return pf.jit(make_step(config), donate=True, by_layer=torch.device(device).type == "cpu")
+def compiled_step(config: TrainConfig) -> Step:
+    """The step as `train` runs it."""
+    return pf.jit(make_step(config), donate=True)
 
 
 def first_state(
@@ -103,19 +105,23 @@ def train(
     stored = cache.CorpusCache(corpus, Path(cache_dir or folder / "cache"))
     report("reading the corpus")
     valid_texts = list(valid or ())
+    held: list[Directory] = []  # on rank 0, the folder with its lock
     with ExitStack() as stack:
 
         def claim() -> tuple[TrainConfig, str]:
-            stack.enter_context(run_folder.hold(folder))
+            held.append(stack.enter_context(extend.hold_folder(folder)))
             if overwrite:
                 collections.deque(corpus, maxlen=0)  # a file that is refused must not cost the old run
-                ownership.clear(folder)
+                extend.clear_run(folder)
             return _settle(folder, config, stored, tokenizer, init_from, device, compile)
 
         config, definition = pf.distributed.on_main(claim)
         tokenizer = Tokenizer(definition)
         config, progress = runs.with_vocabulary(config, tokenizer), pf.Progress(config.steps, "tokens")
-        validation = Validation(valid_texts, config, tokenizer, folder, progress.say) if valid_texts else None
+        hooks: list[pf.hooks.Hook] = [pf.hooks.Epochs(every=config.valid_every, save=bool(valid_texts))]
+        if valid_texts:
+            best = pf.hooks.Best("val_bleu", "max", ties="last")
+            hooks += [Validation(valid_texts, config, tokenizer, folder, best, progress.say), best]
         pairs = stored.pairs(tokenizer, config.max_length)
         batches = _batches(config, pairs, report)
         source, target = tokenizer.decode(list(pairs[0]))
@@ -125,25 +131,19 @@ def train(
         report(f"{size}, {config.precision} on {device}")
 
         states = pf.train(
-            compiled_step(config, device) if compile else deterministic_kernels()(make_step(config)),
+            compiled_step(config) if compile else deterministic_kernels()(make_step(config)),
             state,
             batches,
             config.steps,
-            run_folder.Held(folder),
+            held[0] if held else folder,
             save_every=save_every,
             keep=config.keep,
             config={"valid": pf.data.fingerprint([clean(side) for pair in valid_texts for side in pair])},
             probe=False,  # the settings and the tokens decide all that this step computes
-            supervisor=validation,
+            hooks=[*hooks, progress, *_curves(folder, report)],
         )
         del state  # or the first one would stay in memory to the end
-        done, draws = 0, pf.distributed.is_main()
-        stack.enter_context(progress)
-        for state, logs in stack.enter_context(closing(states)):
-            done = done + 1 if done else int(state.step)
-            progress.update(done, logs)
-            if draws and (done == config.steps or (validation is not None and validation.save_now)):
-                draws = _draw_curves(folder, progress.say)
+        collections.deque(stack.enter_context(closing(states)), maxlen=0)
 
 
 def _require_same_model(config: TrainConfig, tokenizer: Tokenizer | None, start: Translator) -> None:
@@ -187,12 +187,17 @@ def _batches(config: TrainConfig, pairs: cache.TokenPairs, report: Callable[[str
     )
 
 
-def _draw_curves(folder: Path, say: Callable[[str], None]) -> bool:
-    """Whether it could."""
-    rows = [{name: row[name] for name in _PLOTTED if name in row} for row in pf.read_history(folder)]
+def _curves(folder: Path, report: Callable[[str], None]) -> list[pf.hooks.Hook]:
+    """A hook that draws each step's loss and each validation, if matplotlib is there."""
+
+    def rows(epochs: Sequence[dict[str, float]]) -> list[dict[str, float]]:
+        steps = pf.read_history(folder) if (folder / "history.jsonl").exists() else []
+        if not steps or steps[-1]["step"] < epochs[-1]["step"]:  # the file lags behind the hooks
+            steps.append(epochs[-1])
+        return [{name: row[name] for name in _PLOTTED if name in row} for row in steps]
+
     try:
-        files.write_whole(folder / CURVES, pf.hooks.picture(rows))
+        return [pf.hooks.plot(folder / CURVES, rows)]
     except MissingExtraError as error:
-        say(f"no {CURVES} is drawn: {error}")
-        return False
-    return True
+        report(f"no {CURVES} is drawn: {error}")
+        return []

@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from purefit import heap, random, tree
-from purefit.errors import ConfigError, DataError, WrongTypeError, require_positive
-from purefit.nn import Params, products
-from purefit.translation import decoding, packing, search, threads
+from purefit import extend, random, tree
+from purefit.errors import ConfigError, DataError, WrongTypeError
+from purefit.extend import require_positive
+from purefit.nn import Params
+from purefit.translation import packing
 from purefit.translation.config import MAX_BEAM, MAX_CHARACTERS, TrainConfig, check_search
+from purefit.translation.corpus.reading import too_long
 from purefit.translation.packing import BOS, EOS, PAD, Sentence
-from purefit.translation.reading import too_long
-from purefit.translation.search import Hypothesis
+from purefit.translation.search import beams as search
+from purefit.translation.search import decoding, products, threads
+from purefit.translation.search.beams import Hypothesis
 from purefit.translation.tokenizer import Tokenizer, clean
 
 EXTRA_TOKENS = 50  # a translation is at most this much longer than its source, as in the paper
@@ -99,7 +102,7 @@ class Translator:
         return itertools.chain.from_iterable(self._chunk(chunk, find, budget) for chunk in chunks)
 
     def _chunk(self, lines: list[tuple[int, str]], find: _Find, budget: int) -> list[list[Translation]]:
-        heap.keep_freed_memory()
+        extend.keep_freed_memory()
         encoded = self.tokenizer.encode(line for _, line in lines)
         parts = {
             number: self._parts(line, tokens) for (number, line), tokens in zip(lines, encoded, strict=True)

@@ -11,9 +11,10 @@ import torch
 
 import purefit as pf
 from purefit.errors import CheckpointError, DataError
-from purefit.loop import Supervisor
-from purefit.translation import cache, packing, runs, scores, transformer
+from purefit.translation import model as transformer
+from purefit.translation import packing, runs, scores
 from purefit.translation.config import TrainConfig
+from purefit.translation.corpus import cache
 from purefit.translation.packing import EOS, PAD
 from purefit.translation.tokenizer import Tokenizer
 from purefit.translation.translator import Translator
@@ -21,8 +22,8 @@ from purefit.translation.translator import Translator
 _TOKENS_AT_ONCE = 2048
 
 
-class Validation(Supervisor):
-    """Every `valid_every` steps, and at the last, scores the averaged weights and asks for a checkpoint."""
+class Validation:
+    """A hook that scores the averaged weights after each epoch, for `best` to choose among them."""
 
     def __init__(
         self,
@@ -30,13 +31,15 @@ class Validation(Supervisor):
         config: TrainConfig,
         tokenizer: Tokenizer,
         run_dir: Path,
+        best: pf.hooks.Best,
         say: Callable[[str], None],
     ) -> None:
         self._config, self._tokenizer, self._say = config, tokenizer, say
-        self._run_dir = run_dir
+        self._run_dir, self._best = run_dir, best
+        self._hook = pf.hooks.validation(self._validate)
         self._sources, self._references = zip(*texts, strict=True)
         self._tokenize = scores.choose_tokenizer(self._references, config.tokenize)
-        self._best_bleu, self._best_tokenize = -math.inf, self._tokenize
+        self._best_tokenize = self._tokenize
         # Teacher forcing leaves out what training would. Real translation takes every line.
         usable = [
             (list(cache.usable_pairs(tokenizer, [text], config.max_length, Counter())), text)
@@ -56,59 +59,49 @@ class Validation(Supervisor):
                 stacklevel=1,
             )
 
-    def begin(self, state: Any, done: int, saved: Any) -> None:
-        if saved is not None:
-            self.best_step, self._best_bleu = saved["best_step"], saved["best_bleu"]
-            # Up to 0.3.0 the tokenizer was not saved, and "13a" was the default.
-            earlier = "13a" if self._config.tokenize == "auto" else self._config.tokenize
-            self._best_tokenize = saved.get("tokenize", earlier)
+    def __call__(self, event: pf.hooks.Event) -> Any:
+        return self._hook(event)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_step": self.best_step, "best_bleu": self._best_bleu, "tokenize": self._best_tokenize}
+        return {"tokenize": self._best_tokenize}
 
-    def advance(self, step: Any, state: Any, item: Any, number: int) -> tuple[Any, Any, Any]:
-        state, logs, row = super().advance(step, state, item, number)
-        self.save_now = number % self._config.valid_every == 0 or number == self._config.steps
-        if not self.save_now:
-            return state, logs, row
-        values = pf.distributed.on_main(
-            lambda: self._measure(pf.optim.averaged_params(state.opt_state), number)
-        )
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        # Up to 0.3.0 the tokenizer was not saved, and "13a" was the default.
+        earlier = "13a" if self._config.tokenize == "auto" else self._config.tokenize
+        self._best_tokenize = saved["tokenize"] or earlier
+
+    def _validate(self, state: pf.TrainState, epoch: int) -> dict[str, float]:
+        values = pf.distributed.on_main(lambda: self._measure(pf.optim.averaged_params(state.opt_state)))
         if self._best_tokenize != self._tokenize:
-            self._best_bleu = pf.distributed.on_main(lambda: self._score_best_again(state))
+            self._best.score = pf.distributed.on_main(lambda: self._score_best_again(state))
             self._best_tokenize = self._tokenize
-        if values["val_bleu"] >= self._best_bleu:
-            self.best_step, self._best_bleu = number, values["val_bleu"]
-        return state, logs, lambda: {**row(), **values}
+        return values
 
     def _score_best_again(self, state: Any) -> float:
         """Scores by two tokenizers cannot be compared, so the best checkpoint gets one by today's."""
-        if self.best_step is None:
+        if self._best.step is None:
             return -math.inf
         try:
-            best = runs.load(self._run_dir, self.best_step, device=state.params["embedding"].device)
+            best = runs.load(self._run_dir, self._best.step, device=state.params["embedding"].device)
         except CheckpointError:  # it was removed or damaged, so it cannot stay the best
             return -math.inf
         value = scores.bleu(best.translate(self._sources, beam=1), self._references, self._tokenize)
         self._say(
             f"BLEU now splits words by {self._tokenize}, not {self._best_tokenize}; "
-            f"the best checkpoint so far, step {self.best_step:,}, scores {value:.2f}"
+            f"the best checkpoint so far, step {self._best.step:,}, scores {value:.2f}"
         )
         return value
 
-    def _measure(self, params: Any, number: int) -> dict[str, float]:
+    def _measure(self, params: Any) -> dict[str, float]:
         loss, guesses = self._teacher_forced(params)
         translations = Translator(params, self._config, self._tokenizer).translate(self._sources, beam=1)
         values = {
-            "val_loss": loss,
-            "val_perplexity": float(torch.tensor(loss, dtype=torch.float64).exp()),
-            "val_forced_bleu": scores.bleu(
-                guesses, [reference for _, reference in self._forced], self._tokenize
-            ),
-            "val_bleu": scores.bleu(translations, self._references, self._tokenize),
+            "loss": loss,
+            "perplexity": float(torch.tensor(loss, dtype=torch.float64).exp()),
+            "forced_bleu": scores.bleu(guesses, [reference for _, reference in self._forced], self._tokenize),
+            "bleu": scores.bleu(translations, self._references, self._tokenize),
         }
-        self._say(f"step {number:,}  " + "  ".join(f"{name} {value:.2f}" for name, value in values.items()))
-        sample = next(place for place, source in enumerate(self._sources) if source.strip())
+        sample = next(index for index, source in enumerate(self._sources) if source.strip())
         self._say(f"  {self._sources[sample]}  ->  {translations[sample]}")
         return values
 

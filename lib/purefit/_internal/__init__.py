@@ -1,0 +1,1 @@
+"""Plumbing, and torch's private names. Nothing here is public."""

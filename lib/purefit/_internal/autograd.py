@@ -1,0 +1,115 @@
+"""Gradients by ordinary autograd, which takes any code that an ordinary loop does.
+
+Activation checkpointing runs parts of the forward pass again during the backward pass. By then a module
+has its own weights back, and the gradient would be silently wrong. So a model registers how to set up
+each of its calls again, and that is done while the backward pass is among the nodes that the call made.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from purefit._internal import torch_private
+
+Setup: TypeAlias = Callable[[], AbstractContextManager[Any]]
+
+
+@dataclass
+class Recording:
+    """One forward pass. It is the current one inside `with recording():`."""
+
+    calls: list[tuple[range, Setup]] = field(default_factory=list)  # with the numbers of each call's nodes
+    in_backward: bool = False
+
+
+_current: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[Recording]:
+    token = _current.set(started := Recording())
+    try:
+        # A model that is recomputed must find the recording, and a GPU's own backward thread would not.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            yield started
+    finally:
+        _current.reset(token)
+
+
+def is_recording() -> bool:
+    return _current.get() is not None
+
+
+def is_in_backward() -> bool:
+    return (current := _current.get()) is not None and current.in_backward
+
+
+@contextmanager
+def again_in_backward(setup: Setup) -> Iterator[None]:
+    """Have `Graph.gradients` hold `setup()` during the backward pass of what is computed here."""
+    if (current := _current.get()) is None or torch_private.inside_transform():
+        yield
+        return
+    first = _next_node_number()
+    yield
+    current.calls.insert(0, (range(first, _next_node_number()), setup))  # outer calls come first
+
+
+def _next_node_number() -> int:
+    with torch.enable_grad():
+        node = torch.empty(0, requires_grad=True, device="cpu").view(0).grad_fn
+    return 0 if node is None else torch_private.node_number(node)  # none in inference mode
+
+
+class Graph:
+    """The autograd graph of a number that was computed from the leaves `inputs` during a recording."""
+
+    def __init__(self, total: Tensor, inputs: list[Tensor], recorded: Recording) -> None:
+        self._total, self._inputs, self._recorded = total, inputs, recorded
+        self._nodes: set[Node] = set()
+        waiting = [total.grad_fn]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in self._nodes:
+                self._nodes.add(node)
+                waiting += [earlier for earlier, _ in node.next_functions]
+
+    def has_other_leaves(self) -> bool:
+        """Whether the number depends on more tensors that require a gradient, as from a closure."""
+        own = set(map(id, self._inputs))
+        return any(id(node.variable) not in own for node in self._nodes if hasattr(node, "variable"))
+
+    def gradients(self) -> list[Tensor]:
+        """Dense ones, with zeros for an input that is not used."""
+        grads = self._backward() if self._total.requires_grad else [None] * len(self._inputs)
+        pairs = zip(self._inputs, grads, strict=True)
+        return [torch.zeros_like(leaf) if grad is None else grad.to_dense() for leaf, grad in pairs]
+
+    def _backward(self) -> list[Tensor | None]:
+        stack, calls = ExitStack(), self._recorded.calls
+        held: list[Setup] = []
+
+        def hold(setups: list[Setup], grads: Any) -> None:
+            if setups != held:
+                stack.close()
+                held[:] = setups
+                with torch.enable_grad():  # reentrant checkpointing differentiates what it recomputes
+                    for setup in setups:
+                        stack.enter_context(setup())
+
+        for node in self._nodes if calls else ():
+            number = torch_private.node_number(node)
+            if setups := [setup for numbers, setup in calls if number in numbers]:
+                node.register_prehook(functools.partial(hold, setups))
+        self._recorded.in_backward = True
+        with stack:
+            if not any(node.name() == "CheckpointFunctionBackward" for node in self._nodes):
+                return list(torch.autograd.grad(self._total, self._inputs, allow_unused=True))
+            self._total.backward()  # reentrant checkpointing works with nothing else
+        return [leaf.grad for leaf in self._inputs]

@@ -1,0 +1,160 @@
+"""Every use of torch's private names, so that a new release of torch can break this file alone.
+
+tests/_internal/test_torch_private.py has a test for each, and fails if another file uses one.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+DispatchMode = TorchDispatchMode
+COMPILED_MODULE = "_orig_mod"  # the name under which `torch.compile` keeps the module that it wraps
+
+
+def inside_transform() -> bool:
+    """Whether a `torch.func` transform, such as `grad` or `vmap`, encloses the caller."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def own_tensors(module: torch.nn.Module) -> dict[str, Any]:
+    """The parameters and buffers of this layer alone, with those that are `None`."""
+    return {**module._parameters, **module._buffers}
+
+
+def swap_tensors(module: torch.nn.Module, tensors: dict[str, Any]) -> dict[str, Any]:
+    """Make `tensors` a layer's `own_tensors`, and return those that it had."""
+    previous = own_tensors(module)
+    for name in previous:
+        slots: Any = module._parameters if name in module._parameters else module._buffers
+        if name in tensors:
+            slots[name] = tensors[name]
+        else:
+            del slots[name]
+    return previous
+
+
+def saved_tensor_hook() -> Any:
+    """The innermost hook on the tensors that autograd saves, or `None`. Checkpointing sets one."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
+
+
+def node_number(node: torch.autograd.graph.Node) -> int:
+    """Autograd numbers the nodes of its graphs as it makes them."""
+    return node._sequence_nr()
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether no view, array or autograd graph can see the memory of `tensor`."""
+    storage = tensor.untyped_storage()  # itself one of the storage's two users
+    holders = tensor._use_count()  # type: ignore[attr-defined]
+    return holders == 1 and torch._C._storage_Use_Count(storage._cdata) == 2
+
+
+def write_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def arguments_of(operator: Any) -> list[tuple[str, bool]]:
+    """The name of each argument of an ATen operator, and whether the operator writes to it."""
+    return [
+        (one.name, bool(one.alias_info and one.alias_info.is_write)) for one in operator._schema.arguments
+    ]
+
+
+def onednn_linear() -> Any:
+    """`(x, weight, bias, activation, its numbers, its algorithm)` on dense tensors. It has no gradient."""
+    return torch.ops.mkldnn._linear_pointwise.default
+
+
+def fake_mode() -> Any:
+    """A mode whose tensors have shapes, strides and devices, but no values. Its import takes a second."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode()
+
+
+@contextmanager
+def announced_as_compiling() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true. By it, code leaves out what no trace could follow."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+class CacheFolders(NamedTuple):
+    root: Path
+    locks: Path
+    headers: Path  # precompiled; they stay in the temporary folder wherever the rest is moved
+
+
+def cache_folders() -> CacheFolders:
+    """Where Inductor keeps what it builds."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    root = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default_cache_dir()).absolute()
+    return CacheFolders(root, root / "locks", Path(default_cache_dir(), "precompiled_headers"))
+
+
+def choose_instruction_set() -> None:
+    """Have Inductor test now which vector instructions it can use. It keeps the answer for the process."""
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    pick_vec_isa()
+
+
+def build_library(source: str) -> Path:
+    """Compile C++ as Inductor compiles its own kernels, with their flags, headers and cache."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    entry = CppPythonBindingsCodeCache.load_pybinding([], source + '\nextern "C" void kernel() {}')
+    return Path(entry.__self__.__file__)
+
+
+def inductor_settings(settings: dict[str, Any]) -> AbstractContextManager[Any]:
+    """The options of `torch.compile`, for the length of a `with` block."""
+    from torch._inductor import config
+
+    return config.patch(settings)
+
+
+def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
+    """How to write ATen's operators in the few that Inductor generates code for."""
+    from torch._inductor.decomposition import select_decomp_table
+
+    return select_decomp_table()
+
+
+def store_operator() -> Any:
+    """An identity that makes Inductor store a value, and not compute it again for each reader."""
+    import torch._inductor.test_operators
+
+    return torch.ops._inductor_test.realize.default
+
+
+def inductor_source(module: torch.fx.GraphModule, strides: list[tuple[int, ...]]) -> str:
+    """The Python module that Inductor would write for a decomposed graph whose results have these strides.
+
+    It holds the C++ of each kernel, and a function that calls them. Nothing is compiled.
+    """
+    from torch._inductor.debug import DebugContext
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.virtualized import V
+
+    inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    wanted = {"user_visible_output_idxs": list(range(len(strides))), "original_output_strides": strides}
+    module.graph.output_node().meta.update(wanted)
+    mode = inputs[0].fake_mode if inputs else fake_mode()
+    with V.set_fake_mode(mode), V.set_debug_handler(DebugContext()), V.set_extern_kernel_nodes([]):
+        lowering = GraphLowering(module, inputs, is_inference=True)
+        with V.set_graph_handler(lowering):
+            lowering.run(*inputs)
+            return lowering.codegen()[0].value

@@ -1,0 +1,110 @@
+"""The run folder's side of the loop. Every rank calls it, and rank 0 alone touches the disk."""
+
+import time
+import warnings
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from purefit import checkpoint, distributed, tree
+from purefit._internal import files
+from purefit.checkpoint import Checkpoint, Directory, history, ownership, run_folder, store
+from purefit.checkpoint.run_folder import Record
+from purefit.tree import Tree
+
+
+class Journal:
+    def __init__(self, run_dir: Directory, keep: int, *, overwrite: bool) -> None:
+        self.folder = Path(run_dir)
+        self._run_dir, self._keep, self._overwrite = run_dir, keep, overwrite
+        self._saver = checkpoint.BackgroundSaver()
+        self._history: history.HistoryFile | None = None
+        self._saved_at = time.monotonic()
+        self._own: list[int] = []  # the steps of the checkpoints that this run wrote, oldest first
+        self._id: str | None = None
+
+    @contextmanager
+    def opened(self, *, by_hand: bool) -> Iterator[tuple[Record, Checkpoint | None]]:
+        """Hold the folder, and give its record and the checkpoint to go on from. Nothing is written yet.
+
+        With `by_hand`, that may be one which the user saved there.
+        """
+        with ExitStack() as stack:
+
+            def claim() -> tuple[Record, Checkpoint | None]:
+                stack.enter_context(run_folder.hold_folder(self._run_dir))
+                stack.callback(self._saver.close)
+                stack.callback(self.flush)  # the rows before an error are those that explain it
+                found = ownership.checkpoints(self.folder, overwrite=self._overwrite)
+                self._own = found.own
+                usable = sorted([*found.own, *found.links, *(found.by_hand if by_hand else ())])
+                if self._overwrite or not usable:  # a start that never saved has no claim on the folder
+                    return {}, None
+                return run_folder.read_record(self.folder), store.newest(self.folder, usable)
+
+            yield distributed.on_main(claim)
+
+    def begin(self, sections: Record, done: int, state: Tree) -> None:
+        """Record the run, and get ready to write after step `done`.
+
+        The loop calls this once a step has worked, so a start that fails leaves the folder as it was.
+        """
+        self._id = sections.get("id")
+
+        def write() -> None:
+            if self._overwrite:
+                ownership.clear_run(self.folder)
+                self._own = []
+            run_folder.replace_sections(self.folder, run_folder.LOOP_SECTIONS, sections)
+            self._history = history.HistoryFile(self.folder, done)
+            self._saver.reserve(state)
+
+        distributed.on_main(write)
+
+    def log(self, row: dict[str, Any] | None) -> None:
+        self._saver.check()
+        if self._history is not None and row is not None:
+            self._history.add(row)
+
+    def flush(self) -> None:
+        if self._history is not None:
+            self._history.flush()
+
+    def minutes_unsaved(self) -> float:
+        return (time.monotonic() - self._saved_at) / 60
+
+    def save(
+        self, step: int, state: Tree, extras: dict[str, Any], kept: Container[int], *, now: bool
+    ) -> None:
+        """Start a checkpoint. Once it is on the disk, older ones are removed, but for the steps `kept`.
+
+        With `now`, this thread writes it: no other can be given work while Python exits.
+        """
+        if (rows := self._history) is None:
+            self._saved_at = time.monotonic()  # or this rank would prepare a save after every step
+            return
+        rows.flush()
+        extras = tree.to_device(tree.copy({**extras, ownership.RUN: self._id}), "cpu")
+
+        def write(snapshot: Tree) -> None:
+            files.sync(rows.path)
+            if step not in self._own and step in checkpoint.steps(self.folder):
+                warnings.warn(f"{self.folder} keeps your own checkpoint of step {step}", stacklevel=1)
+                return
+            checkpoint.save(self.folder, step, snapshot, extras=extras)
+            self._own = sorted({*self._own, step})
+            for old in [one for one in self._own if one <= step][: -self._keep]:
+                if old not in kept:
+                    self._own.remove(old)
+                    ownership.remove_if_own(self.folder, old, self._id)
+
+        if now:
+            self._saver.wait()
+            write(state)
+        else:
+            self._saver.start(state, write)
+        self._saved_at = time.monotonic()
+
+    def wait(self) -> None:
+        distributed.on_main(self._saver.wait)

@@ -1,0 +1,143 @@
+"""A call's arguments or results as tensors, Python values and a structure."""
+
+import dataclasses
+import enum
+import threading
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+import torch
+from torch import Tensor
+
+from purefit._internal import nested, summing
+from purefit._internal.reads import PLAIN, is_same
+
+NAMESPACE = "purefit.arguments"
+# A function may loop over a dict, so the order of its keys is part of its structure.
+(_ordered := optree.dict_insertion_ordered(True, namespace=NAMESPACE)).__enter__()
+_leaf_types: set[type] = {Tensor, torch.nn.Parameter, np.ndarray}
+_registering = threading.Lock()
+
+
+class Flat(NamedTuple):
+    """A flattened tree.
+
+    Attributes:
+        tensors: Each once, though it may stand at several places.
+        values: All other leaves.
+        indices: For each leaf, its index in `tensors` or, if negative, the complement of that in `values`.
+    """
+
+    tensors: list[Tensor]
+    values: list[Any]
+    indices: tuple[int, ...]
+    structure: optree.PyTreeSpec
+
+    def rebuild(self, tensors: Sequence[Any]) -> Any:
+        leaves = [*tensors, *reversed(self.values)]
+        return self.structure.unflatten([leaves[index] for index in self.indices])
+
+    def signature(self) -> tuple[Any, ...]:
+        """What a program is specific to, apart from Python values."""
+        return self.structure, self.indices, *map(signature, self.tensors), *_settings()
+
+
+def signature(x: Tensor) -> tuple[Any, ...]:
+    if type(x) not in _leaf_types or x.layout is not torch.strided or x.is_nested:
+        return (type(x), x.layout)
+    return x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_conj()
+
+
+def _settings() -> tuple[Any, ...]:
+    casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+    return (
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        torch.get_num_threads(),
+        summing.enclosing_sum(),
+        *casts,
+    )
+
+
+def flatten(tree: Any) -> Flat:
+    """Numeric arrays become tensors. Records and mappings of any class are looked into."""
+    leaves, structure = optree.tree_flatten(tree, namespace=NAMESPACE)
+    if not _leaf_types.issuperset(map(type, leaves)) and any([_learn(leaf) for leaf in leaves]):  # noqa: C419
+        return flatten(tree)
+    tensors: list[Tensor] = []
+    values: list[Any] = []
+    indices, seen = [], dict[int, int]()
+    for leaf in leaves:
+        if isinstance(leaf, Tensor) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"):
+            if (index := seen.setdefault(id(leaf), len(tensors))) == len(tensors):
+                tensors.append(leaf if isinstance(leaf, Tensor) else nested.from_numpy(leaf))
+            indices.append(index)
+        else:
+            indices.append(~len(values))
+            values.append(leaf)
+    return Flat(tensors, values, tuple(indices), structure)
+
+
+def _learn(leaf: Any) -> bool:
+    """Whether the type of `leaf` is a container that optree did not know when it gave this leaf."""
+    with _registering:
+        if (kind := type(leaf)) in _leaf_types or isinstance(leaf, Tensor):
+            return False
+        if optree.register_pytree_node.get(kind, namespace=NAMESPACE) is not None:
+            return True
+        is_record = dataclasses.is_dataclass(leaf) or isinstance(leaf, (Mapping, list, tuple))
+        if (
+            callable(leaf)
+            or isinstance(leaf, nested.WatchedText)
+            or not (is_record or _tensors_inside(leaf, 4))
+        ):
+            _leaf_types.add(kind)
+            return False
+        optree.register_pytree_node(kind, _take_apart, _put_together, namespace=NAMESPACE)
+        return True
+
+
+def _tensors_inside(value: Any, depth: int) -> int | None:
+    """How many tensors an object holds, or `None` if it holds more than data."""
+    if isinstance(value, (Tensor, np.ndarray, type, enum.Enum, *PLAIN)):
+        return int(isinstance(value, (Tensor, np.ndarray)))
+    if not depth or callable(value) or not hasattr(value, "__dict__"):
+        return None
+    counts = [_tensors_inside(one, depth - 1) for one in optree.tree_leaves(vars(value))]
+    return None if None in counts else sum(filter(None, counts))
+
+
+def _take_apart(container: Any) -> tuple[tuple[Any, ...], Any]:
+    """By the protocol of `copy` and `pickle`, which any class can adapt."""
+    if isinstance(container, MappingProxyType):
+        return ((dict(container),), None, [], {}), MappingProxyType
+    make, arguments, state, items, pairs = (*container.__reduce_ex__(4), None, None, None)[:5]
+    return (arguments, state, list(items or ()), dict(pairs or ())), make
+
+
+def _put_together(make: Any, parts: Any) -> Any:
+    arguments, state, items, pairs = parts
+    container = make(*arguments)
+    if state is not None and hasattr(container, "__setstate__"):
+        container.__setstate__(state)
+    else:
+        for attributes in filter(None, state if isinstance(state, tuple) else [state]):
+            for name, value in attributes.items():
+                object.__setattr__(container, name, value)
+    for item in items:
+        container.append(item)
+    for name, value in pairs.items():
+        container[name] = value
+    return container
+
+
+def same_values(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    return all(map(_is_same_value, ours, theirs))
+
+
+def _is_same_value(one: Any, other: Any) -> bool:
+    """Records such as `pf.gradient`'s, and bound methods, are equal if they are made of the same."""
+    return is_same(one, other) or (callable(one) and type(one) is type(other) and (one == other) is True)

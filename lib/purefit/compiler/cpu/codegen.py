@@ -1,0 +1,212 @@
+"""A region as one C++ function, with Inductor's loops inside.
+
+Inductor writes kernels and a Python function that allocates buffers and calls them. We run that function
+once on stand-ins, and write what it did as C++, so that many regions can be compiled in one file.
+"""
+
+import ast
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from purefit._internal import torch_private
+from purefit.compiler import graphs, reference
+from purefit.compiler.layouts import Layout, layout
+
+aten = torch.ops.aten
+_SETTINGS = {
+    "deterministic": True,
+    "size_asserts": False,
+    "cpp.min_chunk_size": 8192,  # elements; for fewer, waking a thread costs more than it saves
+    "comprehensive_padding": False,
+    # Many operations read the same few scalars. By default the search for fusions tries 64 partners for
+    # each such reader, and takes most of the compile time.
+    "max_fusion_buffer_group_pairwise_attempts": 6,
+}
+_ALIGNMENT = 64
+
+
+class Source(NamedTuple):
+    """`void name(char** tensors)`, which takes the region's inputs, outputs and scratch memory."""
+
+    text: str
+    scratch: int  # bytes
+
+
+def generate(name: str, graph: Graph) -> Source:
+    """It raises whatever Inductor does, and `NameError` if Inductor needs more than its own kernels."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    inputs = [layout(node) for node in graphs.inputs_of(graph)]
+    outputs = [layout(node) for node in graphs.outputs_of(graph).results]
+    module = reference.as_module(graph)
+
+    def typed(*tensors: Tensor) -> list[Tensor]:
+        return [x.to(wanted.dtype) for x, wanted in zip(module(*tensors), outputs, strict=True)]
+
+    with torch_private.inductor_settings(_SETTINGS), torch.no_grad():
+        with torch_private.fake_mode():
+            fakes = [one.empty() for one in inputs]
+        decompositions = torch_private.inductor_decompositions() | _DECOMPOSITIONS
+        simple = make_fx(typed, decompositions, tracing_mode="fake")(*fakes)
+        _prepare(simple.graph)
+        wrapper = torch_private.inductor_source(simple, [one.stride for one in outputs])
+    return _as_one_function(name, wrapper, inputs, outputs)
+
+
+@dataclass(eq=False)
+class _Buffer:
+    nbytes: int
+    address: str = ""
+
+
+class _View(NamedTuple):
+    buffer: _Buffer
+    layout: Layout
+
+    def address(self) -> str:
+        return f"({self.buffer.address} + {self.layout.offset * self.layout.dtype.itemsize})"
+
+
+def _as_one_function(name: str, wrapper: str, inputs: list[Layout], outputs: list[Layout]) -> Source:
+    buffers: list[_Buffer] = []
+    calls: list[tuple[str, list[str], tuple[_View, ...]]] = []
+    texts: list[str] = []
+
+    def allocate(shape: Any, stride: Any, dtype: torch.dtype) -> _View:
+        wanted = Layout(shape, stride, 0, dtype, torch.device("cpu"))
+        buffers.append(_Buffer(wanted.nbytes))
+        return _View(buffers[-1], wanted)
+
+    def reinterpret(view: _View, shape: Any, stride: Any, offset: int = 0) -> _View:
+        return _View(
+            view.buffer, view.layout._replace(shape=shape, stride=stride, offset=view.layout.offset + offset)
+        )
+
+    def kernel(types: list[str], text: str) -> Callable[..., None]:
+        own = f"{name}_{len(texts)}"
+        texts.append(re.sub(r'extern "C"\s+void\s+kernel\(', f"static void {own}(", text))
+        return lambda *views: calls.append((own, types, views))
+
+    names: dict[str, Any] = {"torch": torch, "empty_strided_cpu": allocate, "reinterpret_tensor": reinterpret}
+    for node in ast.walk(ast.parse(wrapper)):
+        match node:
+            case ast.Assign([ast.Name(variable)], ast.Call(ast.Attribute(attr="cpp_pybinding"), arguments)):
+                names[variable] = kernel(*map(ast.literal_eval, arguments))
+            case ast.FunctionDef(name="call"):
+                node.args.args = node.args.args[-1:]  # it may be a method
+                exec(compile(ast.Module([node], []), "<inductor>", "exec"), names)
+    results = names["call"](
+        [_View(_Buffer(one.nbytes, f"tensors[{i}]"), one) for i, one in enumerate(inputs)]
+    )
+
+    copies = []
+    for index, (view, wanted) in enumerate(zip(results, outputs, strict=True), len(inputs)):
+        if not wanted.is_like(view.layout._replace(offset=0)):
+            raise ValueError(f"Inductor gives {view.layout.stride} for the strides {wanted.stride}")
+        if view.buffer.address or view.buffer.nbytes > wanted.nbytes:
+            copies.append((index, view, wanted.nbytes))
+        else:
+            view.buffer.address = f"tensors[{index}]"
+    scratch = 0
+    for buffer in buffers:
+        if not buffer.address:
+            buffer.address = f"tensors[{len(inputs) + len(outputs)}] + {scratch}"
+            scratch += -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
+
+    lines = []
+    for own, types, views in calls:
+        pointers = (f"({kind}){view.address()}" for kind, view in zip(types, views, strict=True))
+        lines.append(f"{own}({', '.join(pointers)});")
+    lines += [f"std::memcpy(tensors[{index}], {view.address()}, {size});" for index, view, size in copies]
+    body = "\n    ".join(lines)
+    return Source(f'{"".join(texts)}\nextern "C" void {name}(char** tensors) {{\n    {body}\n}}\n', scratch)
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return source.to(target.dtype).expand(target.shape).clone()
+
+
+def _variance_and_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    """In two passes of sums. Inductor's one pass divides for each element."""
+    if not dim or correction != 0 or not keepdim or x.itemsize < 4:
+        return NotImplemented
+    mean = x.mean(dim, keepdim=True)
+    return (x - mean).square().mean(dim, keepdim=True), mean
+
+
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.copy.default: _copy,
+    aten.var_mean.correction: _variance_and_mean,
+}
+
+
+def _prepare(graph: Graph) -> None:
+    for node in graph.nodes:  # Inductor chooses the strides inside a region, so a view may have to copy
+        if getattr(node.target, "__name__", "") in ("view.default", "_unsafe_view.default"):
+            node.target = aten.reshape.default
+    graph.eliminate_dead_code()
+    _compute_scalars_once(graph)
+    _draw_once(graph)
+
+
+def _is_scalar(node: Node) -> bool:
+    return isinstance(value := node.meta.get("val"), Tensor) and value.ndim == 0
+
+
+def _is_column(node: Node) -> bool:
+    """`[n, 1, ...]`, as which `vmap` hands each member's scalar to that member's tensors."""
+    shape = getattr(node.meta.get("val"), "shape", ())
+    return len(shape) > 1 and all(size == 1 for size in shape[1:])
+
+
+def _is_elementwise(node: Node) -> bool:
+    converts = node.target is torch.ops.prims.convert_element_type.default
+    return converts or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _store(node: Node, readers: Iterable[Node]) -> None:
+    with node.graph.inserting_after(node):
+        stored = node.graph.call_function(torch_private.store_operator(), (node,))
+    stored.meta["val"] = node.meta["val"]
+    for reader in readers:
+        reader.replace_input_with(node, stored)
+
+
+def _compute_scalars_once(graph: Graph) -> None:
+    """Store each scalar before the tensors that read it, or Inductor would compute it for each element."""
+
+    def is_small(node: Node) -> bool:
+        if _is_column(node) and node.target is aten.reshape.default:
+            return _is_elementwise(node.all_input_nodes[0])
+        return _is_scalar(node) and _is_elementwise(node)
+
+    for node in list(filter(is_small, graph.nodes)):
+        readers = [user for user in node.users if _is_elementwise(user) and not _is_scalar(user)]
+        if readers := [user for user in readers if not _is_column(user) or _is_scalar(node)]:
+            _store(node, readers)
+
+
+def _draw_once(graph: Graph) -> None:
+    """Store what follows from random bits before several operations read it.
+
+    Inductor would hash again in each, which is four times for a norm after dropout.
+    """
+    drawn: set[Node] = set()
+    for node in list(graph.nodes):
+        value = node.meta.get("val")
+        if not (
+            isinstance(value, Tensor) and (_is_elementwise(node) or getattr(node.target, "is_view", False))
+        ):
+            continue
+        hashes = node.target is aten.bitwise_xor.Tensor and value.dtype == torch.int32 and value.ndim > 0
+        if hashes or not drawn.isdisjoint(node.all_input_nodes):
+            if value.is_floating_point() and len(node.users) > 1:
+                _store(node, list(node.users))
+            else:
+                drawn.add(node)

@@ -1,0 +1,61 @@
+"""Matrix products without gradients, by the faster of torch's two libraries.
+
+For fp32, torch takes MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN is twice as fast there.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from purefit._internal import torch_private
+from purefit.compiler.cpu import operators
+
+ONEDNN_IS_FASTER = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+)
+_LEAST_WORK, _LEAST_SIZE = 2**21, 8  # multiplications, and rows or columns
+
+
+def prefers_onednn() -> bool:
+    """Whether oneDNN multiplies large fp32 matrices faster on this CPU than torch's own choice does."""
+    return ONEDNN_IS_FASTER
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:
+    """`functional.linear` of dense fp32 tensors by oneDNN, and then "relu" or "gelu". It has no gradient."""
+    exact = "none" if activation == "gelu" else ""  # and not by tanh
+    return torch_private.onednn_linear()(x, weight, bias, activation or "none", [], exact)
+
+
+def repays_onednn(*sizes: int) -> bool:
+    """Whether an fp32 product with these rows, depth and columns is large enough to repay the setting up."""
+    return ONEDNN_IS_FASTER and math.prod(sizes) >= _LEAST_WORK and min(sizes) >= _LEAST_SIZE
+
+
+def multiply(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` on the CPU, in their dtype, and contiguous."""
+    if left.dtype == torch.float32 and repays_onednn(*left.shape, right.shape[1]):
+        return _by_onednn(left, right, None)
+    return torch.mm(
+        left, right, out=left.new_empty(len(left), right.shape[1])
+    )  # autocast leaves `out=` alone
+
+
+def _by_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    # It copies a transposed left operand, so let that be the smaller one.
+    if bias is None and not left.is_contiguous() and left.numel() > right.numel():
+        return _by_onednn(right.T, left.T, None).T.contiguous()
+    dense = right.is_contiguous() or right.T.is_contiguous()
+    return onednn_linear(left, right.T if dense else right.T.contiguous(), bias)
+
+
+def _product_shape(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    return left.new_empty(left.shape[0], right.shape[1])
+
+
+by_onednn = operators.define(
+    "product", "(Tensor left, Tensor right, Tensor? bias) -> Tensor", _by_onednn, _product_shape
+)

@@ -1,0 +1,88 @@
+"""Rewrites for the CPU, in the place of what Inductor or a library does slowly."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purefit.compiler import operators
+from purefit.compiler.cpu import images, products
+from purefit.compiler.recorder import on_copies
+from purefit.compiler.rewriting import Rewriter, Rules
+
+aten = torch.ops.aten
+_TINY_WORK = 2**14  # multiplications
+_FEW_CLASSES = 64
+
+
+def _product(rewriter: Rewriter, *operands: Tensor, **scales: Any) -> Any:
+    *bias, left, right = operands
+    sizes = (*left.shape, right.shape[1])
+    if scales or left.dtype != torch.float32:
+        return NotImplemented
+    if 0 < math.prod(sizes) <= _TINY_WORK:  # as sums, which join the loops around them
+        return sum(bias, (left[:, :, None] * right).sum(1))
+    if products.repays_onednn(*sizes) and all(x.shape == sizes[2:] and x.is_contiguous() for x in bias):
+        return products.by_onednn(left, right, bias[0] if bias else None)
+    return NotImplemented
+
+
+def _picks(scores: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
+    """`[rows, classes]`, true at each label that counts."""
+    classes = torch.arange(scores.shape[1], device=scores.device)
+    return (labels[:, None] == classes) & (labels != ignore_index)[:, None]
+
+
+def _nll_loss(
+    rewriter: Rewriter,
+    scores: Tensor,
+    labels: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+) -> Any:
+    """For a few classes, a masked sum, which joins the softmax before it."""
+    if scores.ndim != 2 or weight is not None or not 0 < scores.shape[1] <= _FEW_CLASSES or not len(labels):
+        return NotImplemented
+    counted = labels != ignore_index
+    rewriter.require((~counted | ((labels >= 0) & (labels < scores.shape[1]))).all())
+    each = -torch.where(_picks(scores, labels, ignore_index), scores, 0).sum(1)
+    count = counted.sum().to(scores.dtype)
+    return ((each, torch.zeros_like(count)), (each.sum() / count, count), (each.sum(), count))[reduction]
+
+
+def _nll_loss_backward(
+    rewriter: Rewriter,
+    grad: Tensor,
+    scores: Tensor,
+    labels: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    count: Tensor,
+) -> Any:
+    """By comparisons, so that the gradient, which is nearly all zeros, is never stored."""
+    if scores.ndim != 2 or weight is not None:
+        return NotImplemented
+    rewriter.require(((labels == ignore_index) | ((labels >= 0) & (labels < scores.shape[1]))).all())
+    each = grad[:, None] if reduction == 0 else grad / count if reduction == 1 else grad
+    return torch.where(_picks(scores, labels, ignore_index), -each, 0)
+
+
+def _on_copies(rewriter: Rewriter, func: Any, written: list[int], *args: Any, **kwargs: Any) -> Any:
+    """BatchNorm in training has a twin that returns its new statistics, and that can be fused."""
+    if func is not aten.native_batch_norm.default or list(written) != [3, 4]:
+        return NotImplemented
+    *results, mean, variance = getattr(aten, operators.PURE_BATCH_NORM)(*args)
+    return [mean, variance], results
+
+
+RULES: Rules = {
+    aten.mm.default: _product,
+    aten.addmm.default: _product,
+    aten.nll_loss_forward.default: _nll_loss,
+    aten.nll_loss_backward.default: _nll_loss_backward,
+    on_copies: _on_copies,
+    **images.RULES,
+}

@@ -1,0 +1,137 @@
+"""Lowering: choosing, for each region of a program, the code that runs it."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from purefit._internal import heap, torch_private
+from purefit.compiler import graphs, operators, reference, regions
+from purefit.compiler.cpu import cache, libraries
+from purefit.compiler.layouts import Layout, layout
+from purefit.compiler.recorder import is_view
+from purefit.compiler.regions import Region
+
+_SMALL_BYTES = 2**24  # in a program whose values take no more, Python costs more than the arithmetic
+_log = logging.getLogger("purefit.compiler")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those of `pf.jit`."""
+
+    by_layer: bool | None = None
+    deterministic: bool = True
+    backend: str | Callable[..., Any] = "inductor"
+
+    @property
+    def generates_code(self) -> bool:
+        return self.backend == "inductor"
+
+
+class Plan(NamedTuple):
+    """A flat list of calls. `code` has a `Kernel` or a function of tensors for each region's digest."""
+
+    graph: Graph
+    steps: list[Node | Region]
+    code: dict[str, Any]
+
+
+def is_small(graph: Graph) -> bool:
+    values = (node.meta.get("layout") for node in graph.nodes if not is_view(node.target))
+    return sum(one.nbytes for one in values if isinstance(one, Layout)) <= _SMALL_BYTES
+
+
+def lower(graph: Graph, options: Options, known: dict[str, Any]) -> Plan:
+    """`known` holds the code of the regions that were lowered before, and gains that of new ones."""
+    split = options.generates_code if options.by_layer is None else options.by_layer
+    whole = _is_operator if options.generates_code else lambda node: True
+    steps = regions.schedule(graph, operators.is_fusible if split else whole, split=split)
+    wanted = {step.digest: step for step in steps if isinstance(step, Region)}
+    code = {}
+    if split and options.generates_code and not is_small(graph):
+        # With nothing to fuse, generated code would be no faster than ATen's.
+        single = {key: region for key, region in wanted.items() if _is_single(region)}
+        code = {key: _as_aten(region) for key, region in single.items()}
+    new = {key: region for key, region in wanted.items() if key not in known and key not in code}
+    if options.generates_code:
+        heap.keep_freed_memory()
+        on_cpu = {key: region.graph for key, region in new.items() if split and _device(region).type == "cpu"}
+        known |= {key: kernel or _as_aten(new[key]) for key, kernel in libraries.kernels(on_cpu).items()}
+    for key, region in new.items():
+        if key not in known:
+            as_it_is = options.backend in ("eager", "aot_eager")
+            known[key] = _as_aten(region) if as_it_is else _Deferred(region, options, split)
+    return Plan(graph, steps, {key: code.get(key) or known[key] for key in wanted})
+
+
+def _is_operator(node: Node) -> bool:
+    """Not one of our own Python functions, and not an LSTM, which Inductor would have to call itself."""
+    return bool(operators.name_of(node)) and reference.callable_for(node) is node.target
+
+
+def _is_single(region: Region) -> bool:
+    names = [operators.name_of(x) for x in region.nodes if not is_view(x.target) and not operators.is_item(x)]
+    return len([name for name in names if name != "empty_strided"]) == 1 and "batch_norm" not in names[0]
+
+
+def _device(region: Region) -> torch.device:
+    return layout([*region.outputs, *region.writes][0]).device
+
+
+def _as_aten(region: Region) -> Callable[..., Any]:
+    return reference.as_module(region.graph).forward
+
+
+class _Deferred:
+    """A region for a `torch.compile` backend, which needs real inputs and so compiles at the first call."""
+
+    def __init__(self, region: Region, options: Options, split: bool) -> None:
+        self._graph, self._options, self._split = region.graph, options, split
+        self._code: Callable[..., Any] | None = None
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        if self._code is None:
+            self._code = self._compile(inputs)
+        return self._code(*inputs)
+
+    def _compile(self, inputs: Sequence[Tensor]) -> Callable[..., Any]:
+        module, backend = reference.as_module(self._graph), self._options.backend
+        if callable(backend):
+            return backend(module, list(inputs))
+        cache.prepare(for_cpu=self._options.generates_code and all(x.is_cpu for x in inputs))
+        # The blocks also undo the changes that Dynamo makes to torch's settings.
+        with (
+            torch_private.inductor_settings({"deterministic": self._options.deterministic}),
+            _validating_as_now(),
+        ):
+            compiled = torch.compile(module.forward, fullgraph=True, dynamic=False, backend=backend)
+            try:
+                # A whole program has indices and deep chains, for which drawn inputs would not do.
+                if self._split and reference.agrees_on_drawn_inputs(compiled, self._graph):
+                    return compiled
+                if not self._split and reference.agrees(compiled, self._graph, inputs):
+                    return compiled
+                _log.info("Generated code disagrees with ATen on:\n%s", graphs.describe(self._graph))
+            except Exception as error:
+                reference.results_of(module, self._graph, inputs)  # if the inputs are at fault, this raises
+                _log.warning("A region runs as ATen, since torch.compile fails on it: %r", error)
+        return module.forward
+
+
+@contextmanager
+def _validating_as_now() -> Iterator[None]:
+    """Keep torch's distributions checking their arguments, or not. The setting can only be read by trying."""
+    try:
+        validates = not torch.distributions.Normal(0.0, -1.0)
+    except ValueError:
+        validates = True
+    try:
+        yield
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(validates)

@@ -1,0 +1,138 @@
+"""Rewriting: running a graph again on fake tensors, with rules in the place of some operations.
+
+A rule is ordinary tensor code. It may give its result another layout, which then spreads to what follows.
+"""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from purefit.compiler import graphs, operators
+from purefit.compiler.graphs import Outputs
+from purefit.compiler.layouts import Layout, layout
+from purefit.compiler.recorder import Recorder, is_view, take
+
+aten = torch.ops.aten
+Rules: TypeAlias = Mapping[Any, Callable[..., Any]]
+"""By operator: `(rewriter, *its arguments) -> its result`, or `NotImplemented` to leave it as it is."""
+
+# Library calls that take any strides. Others, and GroupNorm, rely on those that were traced.
+_ANY_STRIDES = ("mm", "addmm", "bmm", "convolution", "max_pool", "avg_pool", "_adaptive_avg", "upsample")
+
+
+class Rewriter(Recorder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.checks: list[Node] = []
+        self._copies: dict[tuple[Node, Layout], Tensor] = {}
+
+    def require(self, condition: Tensor) -> None:
+        """If this one boolean is false, the function runs eagerly, and so raises its own error."""
+        self.checks.append(self.node(condition))
+
+    def laid_out(self, x: Tensor, stride: tuple[int, ...]) -> Tensor:
+        """`x` with exactly these strides. It is copied at most once."""
+        wanted = Layout.of(x)._replace(stride=tuple(stride))
+        if x.stride() == wanted.stride:
+            return x
+        if wanted.is_like(Layout.of(x)):
+            return self.fakes.view(x.untyped_storage(), wanted._replace(offset=int(x.storage_offset())))
+        if (key := (self.node(x), wanted)) not in self._copies:
+            self._copies[key] = self.copy(x, wanted)
+        return self._copies[key]
+
+    def copy(self, x: Tensor, wanted: Layout) -> Tensor:
+        options = {"dtype": wanted.dtype, "device": wanted.device}
+        blank = self.add(aten.empty_strided.default, (wanted.shape, wanted.stride), options, wanted)
+        return self.results(self.add(aten.copy.default, (blank, x), {}, wanted))
+
+    def replay(self, node: Node, values: dict[Node, Any], rules: Rules) -> Any:
+        target: Any = node.target
+        args, kwargs = graphs.arguments_with(node, values.__getitem__)
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if rule := rules.get(target) or _GENERAL_RULES.get(target):
+            with self:
+                if (result := rule(self, *args, **kwargs)) is not NotImplemented:
+                    return result
+        moved = [x for x in node.all_input_nodes if values[x].stride() != layout(x).stride]
+        if moved and target is aten.reshape.default:
+            with self:
+                return args[0].reshape(args[1])
+        name = operators.name_of(node)
+        if name.startswith(("empty", "new_empty")):  # with defined values, a region can be compared with ATen
+            with self:
+                return self.copy(torch.zeros((), device=layout(node).device), layout(node))
+        free = (operators.is_fusible(node) and "group_norm" not in name) or name.startswith(_ANY_STRIDES)
+        if moved and not (free or (is_view(target) and target is not take)):
+            traced = {x: values[x] for x in node.all_input_nodes}
+            traced |= {x: self.laid_out(values[x], layout(x).dense().stride) for x in moved}
+            args, kwargs = graphs.arguments_with(node, traced.__getitem__)
+        if target is take:
+            offset = layout(node).offset + int(args[0].storage_offset())
+            return self.fakes.view(args[0].untyped_storage(), layout(node)._replace(offset=offset))
+        if hasattr(target, "overloadpacket") and (is_view(target) or (moved and free)):
+            return self.record(target, args, kwargs)
+        return self.results(self.add(target, args, kwargs, layout(node)))
+
+
+def rewrite(inputs: list[Node], outputs: Outputs, assertions: list[Node], rules: Rules) -> Graph:
+    """A new graph that gives `outputs` in their layouts, and has nothing that they do not need."""
+    rewriter = Rewriter()
+    values: dict[Node, Any] = {node: rewriter.input(layout(node)) for node in inputs}
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        for node in sorted(graphs.ancestors([*outputs.nodes(), *assertions], values)):
+            values[node] = rewriter.replay(node, values, rules)
+
+    owners = {values[node].untyped_storage(): node for node in inputs}
+
+    def finished(node: Node) -> Node:
+        """Copies have been dropped, and a result must not share memory that it did not share before."""
+        value, base, wanted = values[node], graphs.base_of(node), layout(node)
+        shares = owners.setdefault(value.untyped_storage(), base) is not base
+        if shares or (wanted.is_dense and not wanted.dense().is_like(Layout.of(value))):
+            value = rewriter.copy(value, wanted.dense())
+        return rewriter.node(rewriter.laid_out(value, wanted.stride) if wanted.is_dense else value)
+
+    results, writes = list(map(finished, outputs.results)), list(map(finished, outputs.writes))
+    checks = [*(rewriter.node(values[node]) for node in outputs.checks), *rewriter.checks]
+    rewriter.graph.output((results, checks, writes, outputs.written))
+    graphs.remove_unused(rewriter.graph)
+    return rewriter.graph
+
+
+def _without_copy(rewriter: Rewriter, x: Tensor, *, memory_format: Any = None) -> Any:
+    """Nothing is written to in a graph, so a copy in the same layout is needless."""
+    keeps = memory_format in (None, torch.preserve_format) or x.is_contiguous(memory_format=memory_format)
+    return x if keeps and Layout.of(x).is_dense else NotImplemented
+
+
+def _filled(value: float | None = None) -> Callable[..., Any]:
+    """`ones_like` and its kin need only their argument's layout, so it need not be kept for them."""
+
+    def rule(rewriter: Rewriter, like: Tensor, *args: Any, **options: Any) -> Any:
+        if not like.is_contiguous() or options.get("memory_format") not in (None, torch.preserve_format):
+            return NotImplemented
+        dtype, device = options.get("dtype") or like.dtype, options.get("device") or like.device
+        return torch.full(like.shape, args[0] if value is None else value, dtype=dtype, device=device)
+
+    return rule
+
+
+def _new_zeros(rewriter: Rewriter, like: Tensor, shape: Any, **options: Any) -> Tensor:
+    return torch.full(
+        shape, 0, dtype=options.get("dtype") or like.dtype, device=options.get("device") or like.device
+    )
+
+
+_GENERAL_RULES: Rules = {
+    aten.clone.default: _without_copy,
+    aten.zeros_like.default: _filled(0),
+    aten.ones_like.default: _filled(1),
+    aten.full_like.default: _filled(),
+    aten.new_zeros.default: _new_zeros,
+}

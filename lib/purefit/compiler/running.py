@@ -1,0 +1,141 @@
+"""Running: a plan as one generated Python function, which calls its kernels and frees what is done with."""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from purefit.compiler import graphs, operators, reference
+from purefit.compiler.cpu.libraries import Kernel
+from purefit.compiler.graphs import base_of
+from purefit.compiler.layouts import Layout, layout
+from purefit.compiler.lowering import Plan
+from purefit.compiler.recorder import is_view
+from purefit.compiler.regions import Region, reads_of
+
+
+class CheckFailedError(Exception):
+    """The program is not right for these inputs, and has written nothing. It holds the check's index."""
+
+
+def as_function(plan: Plan) -> Callable[[list[Tensor]], list[Tensor]]:
+    """From the program's inputs, which must have their traced layouts, to its results."""
+    writer = _Writer(plan)
+    source = "\n    ".join(["def program(inputs):", *writer.lines])
+    exec(compile(source, "<purefit program>", "exec"), writer.names)
+    return writer.names["program"]
+
+
+class _Writer:
+    def __init__(self, plan: Plan) -> None:
+        self.lines: list[str] = []
+        self.names: dict[str, Any] = {
+            "__name__": __name__,
+            "CheckFailedError": CheckFailedError,
+            "empty": torch.empty_strided,
+            "mark_written": torch.autograd.graph.increment_version,
+        }
+        inputs, outputs = graphs.inputs_of(plan.graph), graphs.outputs_of(plan.graph)
+        self._variables = {node: f"v{index}" for index, node in enumerate(plan.graph.nodes)}
+        self._written = [inputs[index] for index in outputs.written]
+        self._unchecked, self._has_written = dict(enumerate(outputs.checks)), False
+        # Only a library's result that goes straight to another library may keep its own layout.
+        calls = {step for step in plan.steps if isinstance(step, Node)}
+        self._any_layout = {node for node in calls if calls.issuperset(node.users)}
+
+        last_read = {base_of(x): step for step in plan.steps for x in reads_of(step)}
+        kept = {*inputs, *map(base_of, [*outputs.results, *outputs.writes])}
+        self.lines.append(f"[{', '.join(self._variables[node] for node in inputs)}] = inputs")
+        self._check(set(inputs))
+        for step in plan.steps:
+            made = (
+                self._region(step, plan.code[step.digest]) if isinstance(step, Region) else self._call(step)
+            )
+            self._check(set(made))
+            read = dict.fromkeys(map(base_of, reads_of(step)))
+            if done := [x for x in read if last_read[x] is step and x not in kept]:
+                self.lines.append(f"del {', '.join(self._variables[node] for node in done)}")
+
+        in_place = {x for step in plan.steps if isinstance(step, Region) for x in step.writes.values()}
+        for target, value in zip(self._written, outputs.writes, strict=True):
+            if target not in in_place:
+                self._begin_writing()
+                self.lines.append(f"{self._text(target)}.copy_({self._text(value)})")
+        self.lines.append(f"return {self._text(outputs.results)}")
+
+    def _constant(self, value: Any) -> str:
+        self.names[name := f"c{id(value)}"] = value
+        return name
+
+    def _text(self, value: Any) -> str:
+        if isinstance(value, (list, tuple)):
+            return f"[{', '.join(map(self._text, value))}]"
+        if not isinstance(value, Node):
+            return repr(value) if type(value) in (int, bool, type(None)) else self._constant(value)
+        base = self._variables[base_of(value)]
+        if not is_view(value.target):
+            return base
+        shape, stride, offset = layout(value)[:3]
+        return f"{base}.as_strided({shape}, {stride}{f', {base}.storage_offset() + {offset}' * bool(offset)})"
+
+    def _address(self, node: Node) -> str:
+        offset = layout(node).offset * layout(node).dtype.itemsize
+        return f"{self._variables[base_of(node)]}.data_ptr(){f' + {offset}' * bool(offset)}"
+
+    def _allocate(self, variable: str, wanted: Layout) -> None:
+        options = f"dtype={self._constant(wanted.dtype)}, device={self._constant(wanted.device)}"
+        self.lines.append(f"{variable} = empty({wanted.shape}, {wanted.stride}, {options})")
+
+    def _conform(self, node: Node) -> None:
+        if isinstance(layout(node), Layout) and node not in self._any_layout:
+            variable = self._variables[node]
+            self.lines.append(f"{variable} = {self._constant(layout(node).conform)}({variable})")
+
+    def _check(self, made: set[Node]) -> None:
+        for index, node in list(self._unchecked.items()):
+            if base_of(node) in made:
+                del self._unchecked[index]
+                self.lines.append(f"if not {self._text(node)}: raise CheckFailedError({index})")
+
+    def _begin_writing(self) -> None:
+        """Kernels write through pointers, which torch does not see."""
+        if not self._has_written:
+            self._has_written = True
+            self.lines.append(f"mark_written({self._text(self._written)})")
+
+    def _call(self, node: Node) -> list[Node]:
+        arguments = [*map(self._text, node.args), *(f"{k}={self._text(x)}" for k, x in node.kwargs.items())]
+        call = f"{self._constant(reference.callable_for(node))}({', '.join(arguments)})"
+        if operators.is_item(node):
+            call = f"{arguments[0]}[{arguments[1]}]"
+        self.lines.append(f"{self._variables[node]} = {call}")
+        self._conform(node)
+        return [node]
+
+    def _region(self, region: Region, code: Any) -> list[Node]:
+        outputs = [self._variables[node] for node in region.outputs]
+        if region.writes:
+            self._begin_writing()
+        if isinstance(code, Kernel):
+            addresses = list(map(self._address, [*region.inputs, *region.outputs]))
+            for node in region.outputs:
+                self._allocate(self._variables[node], layout(node))
+            if code.scratch:
+                self._allocate("scratch", code.scratch)
+                addresses.append("scratch.data_ptr()")
+            pack = struct.Struct(f"{len(addresses)}P").pack
+            self.lines.append(
+                f"{self._constant(code.function)}({self._constant(pack)}({', '.join(addresses)}))"
+            )
+            self.lines += ["del scratch"] if code.scratch else []
+        else:
+            call = f"{self._constant(code)}({', '.join(map(self._text, region.inputs))})"
+            self.lines.append(f"[{', '.join(outputs)}] = {call}")
+            for node in region.outputs:
+                self._conform(node)
+        for value, target in region.writes.items():
+            self.lines.append(f"{self._variables[value]} = {self._variables[target]}")
+        return [*region.outputs, *region.writes]

@@ -1,0 +1,164 @@
+"""Showing a run's events to its hooks, and acting on their answers."""
+
+import functools
+import inspect
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from typing import Any
+
+from purefit import distributed
+from purefit.checkpoint import history
+from purefit.data.feed import Item
+from purefit.errors import ConfigError, WrongTypeError
+from purefit.loop.hooks.epochs import Best, Epochs
+from purefit.loop.hooks.events import (
+    BatchEnd,
+    BatchStart,
+    EpochEnd,
+    EpochStart,
+    Hook,
+    PerEpoch,
+    RunEnd,
+    RunStart,
+    Stop,
+    Values,
+    notify,
+)
+from purefit.losses import free_name
+from purefit.step import Step, TrainState, step_gradients
+from purefit.tree import Tree
+
+
+class HookRunner:
+    """The hooks of one run, with their epochs.
+
+    Attributes:
+        save_now: The step just taken should be saved.
+        is_consistent: False while `state_dict` is ahead of the last step that was returned.
+    """
+
+    def __init__(self, hooks: Sequence[Hook], last_step: int | None) -> None:
+        if callable(hooks):
+            raise WrongTypeError("hooks takes a list: pass hooks=[hook]")
+        self._hooks, self._last_step = list(hooks), last_step
+        given = [hook for hook in self._hooks if isinstance(hook, Epochs)]
+        if len(given) > 1:
+            raise ConfigError("a run can have only one Epochs hook")
+        self._hooks[:0] = [Epochs(save=False)] if self._hooks and not given else []
+        self.epochs = next((hook for hook in self._hooks if isinstance(hook, Epochs)), None)
+        self._of_batches = [hook for hook in self._hooks if not isinstance(hook, (PerEpoch, Epochs, Best))]
+        self._inner: list[Any] = [hook.hook if isinstance(hook, PerEpoch) else hook for hook in self._hooks]
+        self._stateful: dict[str, Any] = {}
+        for hook in self._inner:
+            if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict"):
+                self._stateful[free_name(type(hook).__name__, self._stateful)] = hook
+        self.save_now, self.is_consistent = False, True
+        self._stopped = self._has_epoch_started = False
+
+    @property
+    def is_finished(self) -> bool:
+        epochs = self.epochs
+        return self._stopped or bool(epochs and epochs.count and len(epochs.history) >= epochs.count)
+
+    @property
+    def kept_steps(self) -> set[int]:
+        """Those whose checkpoints must stay."""
+        return {hook.step for hook in self._inner if isinstance(hook, Best) and hook.step}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "stopped": self._stopped,
+            "hooks": {name: x.state_dict() for name, x in self._stateful.items()},
+        }
+
+    def begin(self, stack: ExitStack, done: int, extras: dict[str, Any]) -> None:
+        """Go on after step `done`, whose checkpoint has these `extras`."""
+        self._stopped = extras.get("stopped", False)
+        for name, saved in extras.get("hooks", {}).items():
+            if name in self._stateful:
+                self._stateful[name].load_state_dict(saved)
+        for hook in self._inner:
+            if isinstance(hook, AbstractContextManager):
+                stack.enter_context(hook)
+        if self.epochs is not None:
+            if "Epochs" not in extras.get("hooks", {}):
+                self.epochs.start()
+            notify(self._hooks, RunStart("train", done, tuple(self.epochs.history)))
+
+    def end(self, state: Tree) -> None:
+        if self.epochs is not None:
+            notify(self._hooks, RunEnd("train", tuple(self.epochs.history), state))
+
+    def before_batch(self) -> None:
+        if self.epochs is not None and not self._has_epoch_started:
+            self._has_epoch_started = True
+            notify(self._hooks, EpochStart("train", len(self.epochs.history) + 1))
+
+    def take(
+        self, step: Step, state: Tree, item: Item, number: int
+    ) -> tuple[Tree, Any, dict[str, float] | None]:
+        """Take step `number`. Gives the state, the logs and, after an epoch, what the hooks measured."""
+        if (epochs := self.epochs) is None:
+            return *step(state, item.batch), None
+        epoch, before = len(epochs.history) + 1, state
+        if self._of_batches:
+            notify(self._of_batches, BatchStart("train", epoch, number, item.batch))
+        state, logs = step(state, item.batch)
+
+        self.is_consistent = False
+        epochs.add(logs, item)
+        if self._of_batches:
+            grad_fn = getattr(inspect.unwrap(step), "grad_fn", None)
+            gradients = grad_fn and functools.partial(step_gradients, grad_fn, before, item.batch)
+            event = BatchEnd("train", epoch, number, without_sums(logs), state, gradients)
+            state, _ = self._consult(self._of_batches, event)
+        measured = None
+        if closes := self._stopped or epochs.is_over(number, item) or number == self._last_step:
+            epochs.history.append(row := epochs.row(number))
+            state, measured = self._consult(
+                self._hooks, EpochEnd("train", epoch, row, tuple(epochs.history), state)
+            )
+            epochs.start()
+            self._has_epoch_started = False
+        self.save_now, self.is_consistent = closes and (epochs.save or number in self.kept_steps), True
+        return state, logs, measured
+
+    def _consult(self, hooks: Sequence[Hook], event: BatchEnd | EpochEnd) -> tuple[Tree, dict[str, float]]:
+        """The state that the hooks leave, and the values that they add. Each sees the earlier ones'."""
+        added: dict[str, float] = {}
+        for hook in hooks:
+            answer = hook(event)
+            self._stopped |= isinstance(answer, Stop)
+            event = replace(event, state=answer) if isinstance(answer, TrainState) else event
+            if isinstance(answer, Values):
+                if self.epochs is None or isinstance(event, BatchEnd):
+                    raise WrongTypeError("a hook can answer with Values only at the end of an epoch")
+                self.epochs.add_values(answer)
+                added |= answer
+        self._stopped = bool(distributed.maximum(self._stopped))  # one rank may be alone in asking
+        return event.state, added
+
+    def history_row(self, number: int, logs: Any, measured: dict[str, float] | None) -> dict[str, Any] | None:
+        """What the run folder's history gains for a step."""
+        if self.epochs is not None and self.epochs.log == "epoch":
+            return None if measured is None else self.epochs.history[-1]
+        return {**history.scalars(logs), "step": number, **(measured or {})}
+
+    def steps_to_scan(self, done: int) -> float:
+        """How many steps may be taken without showing any hook a batch."""
+        if self.epochs is None or self.epochs.log != "epoch":
+            return 0
+        return (
+            self.epochs.steps_to_scan(done) if all(hasattr(x, "after_scan") for x in self._of_batches) else 0
+        )
+
+    def after_scan(self, done: int, logs: Any) -> None:
+        self.is_consistent = False
+        for hook in (self.epochs, *self._of_batches):
+            hook.after_scan(done, logs)  # type: ignore[union-attr]
+        self.is_consistent = True
+
+
+def without_sums(logs: Any) -> Any:
+    return {name: x for name, x in logs.items() if name != "sums"} if isinstance(logs, dict) else logs

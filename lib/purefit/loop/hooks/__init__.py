@@ -1,0 +1,1 @@
+"""The events of a run, and the hooks that come with the library. `pf.hooks` lists the public ones."""

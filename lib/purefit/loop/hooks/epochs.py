@@ -1,0 +1,228 @@
+"""The hooks that give a run its epochs, its validation and its best state."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from purefit import tree
+from purefit.checkpoint import history
+from purefit.data.feed import Item
+from purefit.data.source import Position
+from purefit.errors import ConfigError, require_count
+from purefit.loop.hooks import scores
+from purefit.loop.hooks.events import EpochEnd, Event, Hook, PerEpoch, Row, RunStart, Values
+from purefit.losses import Loss
+from purefit.metrics import Tally
+from purefit.tree import Tree
+
+_ROWS_OWN = ("epoch", "step", "time")
+_STEPS_OWN = ("loss", "weight", "grad_norm", "learning_rate", "nonfinite")
+
+
+class Epochs:
+    """Says when an epoch ends, and makes its row of the history from the steps' logs.
+
+    A run with other hooks and none of these gets `Epochs(save=False)`.
+    A run that ends inside an epoch closes it.
+
+    Args:
+        count: End the run after so many.
+        steps: An epoch has so many steps, and is not one pass over the data.
+        every: An epoch ends at each multiple of so many steps, wherever the last one was closed.
+        save: Save a checkpoint after each.
+        log: What the run folder's history has a row for. A "step" row gains its epoch's validation.
+
+    Attributes:
+        history: A row for each epoch so far.
+    """
+
+    def __init__(
+        self,
+        count: int | None = None,
+        *,
+        steps: int | None = None,
+        every: int | None = None,
+        save: bool = True,
+        log: Literal["step", "epoch"] = "step",
+    ) -> None:
+        require_count(count=count, steps=steps, every=every)
+        if steps and every:
+            raise ConfigError("an epoch's length is given by steps or by every, not by both")
+        self.count, self.save, self.log = count, save, log
+        self._steps, self._every = steps, every
+        self.history: list[Row] = []
+        self.position = Position()  # in the data, after the last step
+        self._packed = history.PackedRows()
+        self.start()
+
+    def __call__(self, event: Event) -> None:
+        """The loop calls the other methods itself, since it has to know the answers before any hook does."""
+
+    def start(self) -> None:
+        """Begin an epoch."""
+        self._tally, self._taken, self._seconds, self._clock = Tally(), 0, 0.0, time.monotonic()
+        self._skipped: Tensor | int = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "history": self._packed.pack(self.history),
+            "position": self.position,
+            "tally": self._tally.state_dict(),
+            "taken": self._taken,
+            "skipped": int(self._skipped),
+            "seconds": self.seconds(),
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.history, self.position = history.unpack(saved["history"]), Position(*saved["position"])
+        self._packed, self._tally, self._clock = history.PackedRows(), Tally(saved["tally"]), time.monotonic()
+        self._taken, self._skipped, self._seconds = saved["taken"], saved["skipped"], saved["seconds"]
+
+    def seconds(self) -> float:
+        """The time of this epoch so far, over all starts of the run."""
+        return self._seconds + time.monotonic() - self._clock
+
+    def add(self, logs: Any, item: Item) -> None:
+        """Take in one step."""
+        self._last = logs = _numbers(logs)
+        self._tally.add(_sums(logs), logs.get("nonfinite"))
+        self._taken, self._skipped = self._taken + 1, self._skipped + logs.get("nonfinite", 0)
+        self.position = item.after._replace(mark=None)
+
+    def after_scan(self, step: int, logs: Any) -> None:
+        """Take in the stacked logs of many steps."""
+        self._tally.add_stacked(logs["sums"], nonfinite := logs["nonfinite"])
+        self._taken, self._skipped = self._taken + len(nonfinite), self._skipped + nonfinite.sum()
+        self.position = self.position._replace(done=self.position.done + len(nonfinite))
+
+    def steps_to_scan(self, done: int) -> float:
+        """How many steps may be scanned. An epoch's first and last are always single steps."""
+        left = self._every - done % self._every if self._every else (self._steps or math.inf) - self._taken
+        return left - 1 if self._taken else 0
+
+    def is_over(self, step: int, item: Item) -> bool:
+        """Ask it after the hooks have seen the step, since it may read the next batch."""
+        if self._steps or self._every:
+            return step % self._every == 0 if self._every else self._taken == self._steps
+        if over := item.ends_epoch():
+            self.position = Position(item.after.epoch + 1)
+        return over
+
+    def row(self, step: int) -> Row:
+        """That of the epoch so far."""
+        values = self._tally.values()
+        if taken := [name for name in _ROWS_OWN if name in values]:
+            raise ConfigError(f"a metric cannot be called {taken[0]!r}: the history has that itself")
+        if "loss" not in self._last:
+            del values["loss"]
+        if "learning_rate" in self._last:
+            values["learning_rate"] = float(self._last["learning_rate"])
+        if self._skipped:
+            values["nonfinite"] = int(self._skipped)
+        return {"epoch": len(self.history) + 1, "step": step, "time": self.seconds(), **values}
+
+    def add_values(self, values: Mapping[str, float]) -> None:
+        """Add to the newest row, before the columns that always come last."""
+        row = self.history[-1]
+        last: Row = {name: row.pop(name) for name in ("learning_rate", "nonfinite") if name in row}
+        row.update({**values, **last, "time": self.seconds()})
+
+
+def _numbers(logs: Any) -> dict[str, Any]:
+    """The single numbers in any logs, by path, with the `sums` of a step that has them."""
+    sums = logs.get("sums") if isinstance(logs, dict) else None
+    if (
+        isinstance(sums, Loss)
+        and not sums.total.ndim
+        and logs.keys() <= {"sums", *_STEPS_OWN, *(sums.metrics or {})}
+    ):
+        return logs
+    others = {name: x for name, x in logs.items() if name != "sums"} if isinstance(sums, Loss) else logs
+    found = {name: x for name, x in history.scalars(others).items() if not getattr(x, "ndim", 0)}
+    return found | ({"sums": sums} if isinstance(sums, Loss) and not sums.total.ndim else {})
+
+
+def _sums(logs: dict[str, Any]) -> Loss:
+    """The step's own sums, and any other number that it logs, taken for a mean over its weight."""
+    sums: Loss | None = logs.get("sums")
+    if sums is not None and logs.keys() <= {"sums", *_STEPS_OWN, *(sums.metrics or {})}:
+        return sums
+    known = {"sums", *_ROWS_OWN, *_STEPS_OWN, *(sums.metric_values() if sums is not None else ())}
+    weight = torch.as_tensor(logs.get("weight", 1.0), dtype=torch.float64)
+    others = {name: weight * mean for name, mean in logs.items() if name not in known}
+    sums = sums or Loss(weight * logs.get("loss", 0.0), weight)
+    return sums._replace(metrics={**(sums.metrics or {}), **others})
+
+
+def validation(measure: Callable[[Tree, int], Mapping[str, float]]) -> Hook:
+    """After each epoch, add `measure(state, epoch)` to its row, with "val_" before each name.
+
+    Put it before the hooks that watch those values.
+    """
+
+    def hook(event: Event) -> Values | None:
+        if not isinstance(event, EpochEnd) or event.phase != "train":
+            return None
+        return Values({f"val_{name}": float(x) for name, x in measure(event.state, event.epoch).items()})
+
+    return PerEpoch(hook)
+
+
+class Best:
+    """Finds the epoch with the best `monitor`. Its checkpoint is saved, and is never removed for its age.
+
+    NaN is never the best. Put it after the hooks that change the state.
+
+    Args:
+        mode: "min" or "max", for a `monitor` that is not built in.
+        ties: Which of the epochs with equal scores is the best.
+        in_memory: Also keep a copy of its `state`. After a resume, only the checkpoint has it.
+
+    Attributes:
+        step: The best epoch's last step, or `None` if there is none yet.
+        score: Its value of `monitor`.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        mode: scores.Mode | None = None,
+        *,
+        ties: Literal["first", "last"] = "first",
+        in_memory: bool = False,
+    ) -> None:
+        self.monitor, self._sign = monitor, 1 if scores.direction(monitor, mode) == "min" else -1
+        self._ties, self._in_memory = ties, in_memory
+        self.step: int | None = None
+        self.score = self._sign * math.inf
+        self.state: Tree = None
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, RunStart) and event.phase == "train" and self.step is None:
+            self._consider(event.history)
+        elif isinstance(event, EpochEnd) and event.phase == "train":
+            is_best = self._consider([event.values])
+            if is_best and self._in_memory:
+                self.state = tree.copy(event.state)  # the step may donate
+
+    def _consider(self, rows: Sequence[Row]) -> bool:
+        before = self.step
+        for row, score in zip(rows, scores.scores(rows, self.monitor), strict=True):
+            if self._sign * score < self._sign * self.score or (self._ties == "last" and score == self.score):
+                self.step, self.score, self.state = int(row["step"]), score, None
+        return self.step != before
+
+    def after_scan(self, step: int, logs: Any) -> None:
+        """It looks at no batch."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"monitor": self.monitor, "step": self.step, "score": self.score}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if saved["monitor"] == self.monitor:  # or the history will tell
+            self.state = self.state if saved["step"] == self.step else None
+            self.step, self.score = saved["step"], saved["score"]

@@ -1,0 +1,1 @@
+"""Whether a start belongs to the run in a folder."""

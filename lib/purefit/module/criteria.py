@@ -1,0 +1,151 @@
+"""Criteria, `(prediction, target) -> Loss`, from a name, a function or a module, with their true weights."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from purefit._internal import hook_tables, nested, shapes
+from purefit.errors import ConfigError, WrongTypeError
+from purefit.losses import Loss
+
+CriterionSpec: TypeAlias = str | Callable[..., Any]
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "").replace("loss", "").replace("binarycrossentropy", "bce")
+
+
+_BY_NAME: dict[str, type[nn.Module]] = {
+    _plain(name): getattr(nn, name)
+    for name in dir(nn)
+    if name.endswith("Loss") and name not in ("AdaptiveLogSoftmaxWithLoss", "LinearCrossEntropyLoss")
+}
+_BY_NAME["mae"] = nn.L1Loss
+_CLASSIFYING = (nn.CrossEntropyLoss, nn.NLLLoss)
+_ELEMENTWISE = (
+    nn.BCELoss,
+    nn.BCEWithLogitsLoss,
+    nn.HingeEmbeddingLoss,
+    nn.HuberLoss,
+    nn.KLDivLoss,
+    nn.L1Loss,
+    nn.MSELoss,
+    nn.MultiLabelSoftMarginLoss,
+    nn.PoissonNLLLoss,
+    nn.SmoothL1Loss,
+    nn.SoftMarginLoss,
+)
+_TRIPLETS = (nn.TripletMarginLoss, nn.TripletMarginWithDistanceLoss)
+
+
+def resolve(spec: CriterionSpec, device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
+    """The module or function that `spec` stands for. A module is a copy, on `device` and in `dtype`."""
+    spec = _named(spec) if isinstance(spec, str) else _as_module(spec)
+    if isinstance(spec, type) or not callable(spec):
+        raise WrongTypeError(f"a loss must be a name, a function or an instance of a module, not {spec!r}")
+    if not isinstance(spec, nn.Module):
+        return spec
+    if (reduction := getattr(spec, "reduction", "mean")) in ("sum", "none"):
+        raise ConfigError(f"a loss must give a mean, not reduction={reduction!r}; for a sum, return pf.Loss")
+    if trained := [name for name, parameter in spec.named_parameters() if parameter.requires_grad]:
+        raise ConfigError(
+            f"the loss's parameter {trained[0]!r} would not be trained; move it into the model, "
+            "or call requires_grad_(False) on the loss"
+        )
+    # In training mode, a network inside the loss would draw random numbers and change its statistics.
+    module = copy.deepcopy(spec).to(device, dtype).eval()
+    for part in module.modules():  # `to` leaves out tensors that are plain attributes
+        for name, x in vars(part).items():
+            if isinstance(x, Tensor):
+                setattr(part, name, x.to(device, dtype if x.is_floating_point() else x.dtype))
+    return module
+
+
+def _named(name: str) -> nn.Module:
+    if (kind := _BY_NAME.get(_plain(name))) is None:
+        raise ConfigError(f"there is no loss {name!r}; underscores aside, there are {', '.join(_BY_NAME)}")
+    # torch's default divides the divergence by the number of classes too.
+    return nn.KLDivLoss(reduction="batchmean") if kind is nn.KLDivLoss else kind()
+
+
+def _as_module(spec: Any) -> Any:
+    """One of torch's loss functions as its module, which shows the settings that decide its weight."""
+    function, options = (spec.func, spec.keywords) if isinstance(spec, functools.partial) else (spec, {})
+    name = getattr(function, "__name__", "")
+    kind = _BY_NAME.get(_plain(name))
+    if kind is None or getattr(functional, name, None) is not function or getattr(spec, "args", False):
+        return spec
+    return kind(**options) if options.keys() <= inspect.signature(kind).parameters.keys() else spec
+
+
+def _is(criterion: Any, *kinds: type[nn.Module]) -> bool:
+    """A subclass with a `forward` of its own may take other shapes, and so is a user's function."""
+    return any(isinstance(criterion, kind) and type(criterion).forward is kind.forward for kind in kinds)
+
+
+def _several(criterion: Any, role: str, given: Any, *names: str) -> Any:
+    if not isinstance(given, (tuple, list)) or len(given) != len(names):
+        raise WrongTypeError(f"{type(criterion).__name__} needs {role} to be a tuple ({', '.join(names)})")
+    return given
+
+
+def measure(criterion: Any, prediction: Any, target: Any, examples: Callable[[], int]) -> Loss:
+    """The criterion's mean, weighed by what it is a mean over. `examples()` serves where that is unknown."""
+    name, output = type(criterion).__name__, "the model's output"
+    if _is(criterion, *_CLASSIFYING):
+        return _classification(criterion, prediction, target)
+    if _is(criterion, *_ELEMENTWISE):
+        prediction, target = shapes.paired(prediction, target, name)
+        by_row = criterion.reduction == "batchmean"
+        return Loss.mean(criterion(prediction, target), prediction.shape[0] if by_row else prediction.numel())
+    if _is(criterion, nn.GaussianNLLLoss):
+        mean, variance = _several(criterion, output, prediction, "mean", "variance")
+        mean, target = shapes.paired(mean, target, name)
+        return Loss.mean(criterion(mean, target, variance), mean.numel())
+    if _is(criterion, nn.MarginRankingLoss):
+        first, second = _several(criterion, output, prediction, "first", "second")
+        first, target = shapes.paired(first, target, name)
+        return Loss.mean(criterion(*shapes.paired(first, second, name), target), first.numel())
+    if _is(criterion, nn.CosineEmbeddingLoss):
+        value = criterion(*_several(criterion, output, prediction, "first", "second"), target)
+    elif _is(criterion, *_TRIPLETS):
+        value = criterion(*_several(criterion, output, prediction, "anchor", "positive", "negative"))
+    elif _is(criterion, nn.CTCLoss):
+        parts = _several(criterion, "the target", target, "labels", "input_lengths", "target_lengths")
+        value = criterion(prediction, *parts)
+    else:
+        with shapes.no_outer_broadcast(nested.parts(prediction), nested.parts(target)):
+            value = criterion(prediction, target)
+    if isinstance(value, Loss):
+        return value
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise ConfigError(f"a loss must return its mean as a tensor of one number, or a pf.Loss, not {found}")
+    return Loss.mean(value.reshape(()), examples())
+
+
+def _classification(criterion: nn.CrossEntropyLoss | nn.NLLLoss, scores: Tensor, target: Tensor) -> Loss:
+    target = shapes.class_targets(scores, target, type(criterion).__name__)
+    if target.is_floating_point():
+        if isinstance(criterion, nn.NLLLoss):
+            raise ConfigError(
+                "NLLLoss takes class labels; for probabilities, use 'cross_entropy' or 'kl_div'"
+            )
+        return Loss.mean(criterion(scores, target), target.numel() // target.shape[1])
+    counted = target != criterion.ignore_index
+    if criterion.weight is not None:
+        return Loss.mean(criterion(scores, target), (criterion.weight[target * counted] * counted).sum())
+    if isinstance(criterion, nn.NLLLoss) or any(hook_tables.of(criterion)) or scores.itemsize < 4:
+        return Loss.mean(criterion(scores, target), counted.sum())
+    # The usual case takes the sum at once, which saves a small eager step several operations each way.
+    options: dict[str, Any] = {
+        "ignore_index": criterion.ignore_index,
+        "label_smoothing": criterion.label_smoothing,
+    }
+    return Loss(functional.cross_entropy(scores, target, reduction="sum", **options), counted.sum())

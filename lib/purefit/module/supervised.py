@@ -1,0 +1,107 @@
+"""The loss function of a model that maps inputs to targets."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from purefit import tree
+from purefit._internal import nested
+from purefit._internal.opaque import opaque
+from purefit.errors import DataError
+from purefit.losses import Loss, free_name
+from purefit.metrics import MetricSpecs, resolve
+from purefit.module import Model, as_model, criteria, floating_dtype
+from purefit.module.criteria import CriterionSpec
+from purefit.module.precision import Precision, with_precision
+from purefit.random import Key
+from purefit.tree import Tree
+
+
+class SupervisedLoss(Protocol):
+    def __call__(self, params: Tree, buffers: Tree, batch: Any, key: Key, train: bool = True) -> Loss: ...
+
+
+def forward(model: Model, precision: Precision = "fp32") -> Callable[..., tuple[Any, Tree]]:
+    """`(params, buffers, inputs, key, train) -> (output, buffers)`.
+
+    A tuple or list of inputs is passed as positional arguments, and a mapping as keywords. Floating-point
+    inputs are converted to the model's dtype, and bf16 outputs to fp32.
+    """
+    dtype, apply = floating_dtype(model), with_precision(model.apply, precision)
+
+    def call(params: Tree, buffers: Tree, inputs: Any, key: Key, train: bool) -> tuple[Any, Tree]:
+        inputs = _in_dtype(inputs, dtype)
+        if isinstance(inputs, Mapping):
+            output, buffers = apply(params, buffers, key, train=train, **inputs)
+        else:
+            several = type(inputs) is tuple or type(inputs) is list
+            output, buffers = apply(params, buffers, key, *(inputs if several else [inputs]), train=train)
+        return (output if precision == "fp32" else _in_dtype(output, dtype)), buffers
+
+    return call
+
+
+def _in_dtype(batch: Any, dtype: torch.dtype) -> Any:
+    return nested.map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, batch)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in (torch.bfloat16, torch.float16) else x
+
+
+def _as_target(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.is_floating_point():
+        return x.to(dtype)
+    # torch's losses take labels only as int64. Masks and images keep their dtype.
+    return x if x.is_complex() or x.dtype in (torch.bool, torch.uint8) else x.long()
+
+
+def inputs_and_target(batch: Any) -> tuple[Any, Any]:
+    if not isinstance(batch, (tuple, list)) or len(batch) != 2:
+        found = type(batch).__name__ + (f" of {len(batch)}" if isinstance(batch, (tuple, list)) else "")
+        raise DataError(
+            f"a batch must be a pair (inputs, target), not a {found}. Several inputs go in a tuple of their "
+            "own, arrays go in a tuple (x, y), and other batches need a loss function of their own"
+        )
+    return batch[0], batch[1]
+
+
+def supervised(
+    model: Model | nn.Module,
+    loss: CriterionSpec,
+    metrics: MetricSpecs = (),
+    *,
+    precision: Precision = "fp32",
+    count: Callable[[Any], int] = nested.batch_size,
+) -> SupervisedLoss:
+    """A loss function of batches `(inputs, target)`. Called with `train=False`, it evaluates.
+
+    Args:
+        model: Its inputs are passed as `forward` describes.
+        loss: The name of one of torch's losses, a module, or a function of `(output, target)` that returns
+            the mean over the examples or a `Loss`.
+        metrics: See `pf.metrics`.
+        precision: That of the model's matrix products. The loss is always computed in fp32 or wider.
+        count: Gives a batch's number of examples, where the first axes of its tensors disagree.
+    """
+    model = as_model(model)
+    dtype, call = torch.promote_types(floating_dtype(model), torch.float32), forward(model, precision)
+    criterion = criteria.resolve(loss, tree.device((model.params, model.buffers)), dtype)
+    named = resolve(metrics, criterion)
+
+    def loss_fn(params: Tree, buffers: Tree, batch: Any, key: Key, train: bool = True) -> Loss:
+        inputs, target = inputs_and_target(batch)
+        output, buffers = call(params, buffers, inputs, key, train)
+        output = nested.map_tensors(_widened, output)
+        target = nested.map_tensors(lambda x: _as_target(x, dtype), target)
+        result = criteria.measure(criterion, output, target, lambda: count(batch))
+        sums = dict(result.metrics or {})
+        if named:
+            seen = nested.map_tensors(Tensor.detach, output)
+            for name, metric in named.items():
+                sums[free_name(name, sums)] = metric.measure(seen, target, lambda: count(batch))
+        return Loss(result.total, result.weight, buffers if train else None, sums)
+
+    return opaque(loss_fn)

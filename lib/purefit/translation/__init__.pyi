@@ -1,0 +1,10 @@
+from .config import ModelConfig as ModelConfig
+from .config import TrainConfig as TrainConfig
+from .corpus.corpus import Corpus as Corpus
+from .exporting import export as export
+from .presets import PRESETS as PRESETS
+from .runs import load as load
+from .scores import score as score
+from .tokenizer import Tokenizer as Tokenizer
+from .training import train as train
+from .translator import Translator as Translator

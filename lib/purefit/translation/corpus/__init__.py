@@ -1,0 +1,1 @@
+"""Reading parallel text in its published forms, and keeping it tokenised."""

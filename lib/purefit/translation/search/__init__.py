@@ -1,0 +1,1 @@
+"""Beam search and sampling, with a cache of keys and values."""

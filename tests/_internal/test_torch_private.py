@@ -1,0 +1,132 @@
+"""Each private name of torch's that we use does what we use it for. A release that changes one fails here."""
+
+import ast
+import ctypes
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import purefit as pf
+from purefit._internal import hook_tables, torch_private
+from purefit.compiler import operators
+
+aten = torch.ops.aten
+
+
+def test_no_other_file_uses_one():
+    private = re.compile(r"torch[\w.]*\._(?!_)")
+    for path in Path(pf.__file__).parent.rglob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text("utf-8")))
+        kinds = (ast.Attribute, ast.Import, ast.ImportFrom)
+        found = [ast.unparse(x) for x in nodes if isinstance(x, kinds) and private.search(ast.unparse(x))]
+        assert bool(found) == (path.name == "torch_private.py"), (path, found[:1])
+
+
+def test_the_operators_that_we_name_exist():
+    assert [name for name in operators.NAMED if not hasattr(aten, name)] == ["realize"]
+    assert all(hasattr(aten, name) for name in ("_unsafe_view", "_reshape_alias", "_conj", "_conj_physical"))
+
+
+def test_inside_transform():
+    seen = []
+    torch.func.vmap(lambda x: seen.append(torch_private.inside_transform()) or x)(torch.ones(1))
+    assert (seen, torch_private.inside_transform()) == ([True], False)
+
+
+def test_swapping_a_layers_tensors():
+    layer = nn.BatchNorm1d(2)
+    swapped = {name: x * 1 for name, x in torch_private.own_tensors(layer).items()}
+    previous = torch_private.swap_tensors(layer, swapped)
+    assert layer.weight is swapped["weight"] and layer.running_mean is swapped["running_mean"]
+    assert isinstance(previous["weight"], nn.Parameter) and len(previous) == 5
+
+
+def test_the_name_of_a_compiled_module():
+    layer = nn.Identity()
+    compiled = torch.compile(layer, backend="eager")
+    assert dict(compiled.named_children()) == {torch_private.COMPILED_MODULE: layer}
+
+
+def test_the_hook_on_saved_tensors():
+    with torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.abs):
+        assert torch_private.saved_tensor_hook() is torch.neg
+    assert torch_private.saved_tensor_hook() is None
+
+
+def test_the_tables_of_forward_hooks():
+    tables = hook_tables.of(layer := nn.Identity())
+    for register in (layer.register_forward_pre_hook, nn.modules.module.register_module_forward_hook):
+        with register(print):
+            assert any(tables)
+        assert not any(tables)
+
+
+def test_nodes_are_numbered_in_order():
+    first = torch.ones(1, requires_grad=True).exp()
+    assert torch_private.node_number(first.sin().grad_fn) == torch_private.node_number(first.grad_fn) + 1
+
+
+def test_sole_ownership_and_the_count_of_writes():
+    x = torch.ones(2)
+    assert torch_private.is_sole_owner(x) and torch_private.write_count(x.add_(1)) == 1
+    view = x.detach()
+    assert not torch_private.is_sole_owner(x) and not torch_private.is_sole_owner(view)
+
+
+def test_the_arguments_of_an_operator():
+    assert torch_private.arguments_of(aten.add_.Tensor) == [
+        ("self", True),
+        ("other", False),
+        ("alpha", False),
+    ]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednns_linear():
+    result = torch_private.onednn_linear()(
+        torch.tensor([[1.0, -2]]), torch.eye(2), torch.ones(2), "relu", [], ""
+    )
+    assert result.tolist() == [[2, 0]]
+
+
+def test_a_dispatch_mode_sees_operators_on_fake_tensors():
+    class Noting(torch_private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    seen = []
+    with torch_private.fake_mode(), Noting():
+        huge = torch.empty(2**20, 2**20).t()
+    assert huge.stride() == (1, 2**20) and huge.is_cpu and aten.t.default in seen
+
+
+def test_announcing_a_trace():
+    with torch_private.announced_as_compiling():
+        assert torch.compiler.is_compiling()
+    assert not torch.compiler.is_compiling()
+
+
+@pytest.mark.inductor
+def test_inductor_builds_a_library_in_its_cache():
+    torch_private.choose_instruction_set()
+    path = torch_private.build_library('extern "C" int seven() { return 7; }')
+    folders = torch_private.cache_folders()
+    assert ctypes.CDLL(path).seven() == 7 and path.parents[1] == folders.root
+    assert any(folders.headers.glob("*ch")) and folders.locks.is_dir()
+
+
+@pytest.mark.inductor
+def test_inductor_writes_kernels_for_the_strides_that_we_ask_for():
+    store = torch_private.store_operator()
+    table = torch_private.inductor_decompositions()
+    module = make_fx(lambda x: [store(x.softmax(1)) + 1], table, tracing_mode="fake")(torch.ones(3, 5))
+    with torch_private.inductor_settings({"cpp.descriptive_names": False}):
+        source = torch_private.inductor_source(module, [(1, 3)])
+    assert "softmax" not in module.code and "realize" in module.code
+    assert re.search(r"\w+ = async_compile\.cpp_pybinding\(", source)
+    assert "empty_strided_cpu((3, 5), (1, 3), torch.float32)" in source

@@ -1,0 +1,64 @@
+import pytest
+import torch
+from torch import nn
+
+import purefit as pf
+from purefit.compiler.cpu import products
+from tests.helpers import assert_close, assert_identical
+
+
+@pytest.mark.inductor
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_products_by_onednn_equal_torchs_in_every_layout(monkeypatch):
+    def multiply(x, weight, bias, wide):
+        linear, by_rows = torch.addmm(bias, x, weight.T), torch.addmm(wide, x, weight.T)
+        return (
+            linear,
+            by_rows,
+            wide @ weight,
+            wide.T @ x,
+            x.T @ wide,
+            x[:, ::2] @ weight[::2, :64].T,
+            x[:2] @ weight.T,
+        )
+
+    keys = pf.random.split(pf.random.key(0), 4)
+    args = [
+        pf.random.normal(*pair) for pair in zip(keys, [(256, 128), (320, 128), 320, (256, 320)], strict=True)
+    ]
+    monkeypatch.setattr(products, "ONEDNN_IS_FASTER", True)
+    jitted = pf.jit(multiply)
+    first = jitted(*args)
+    with torch.profiler.profile() as profile:
+        assert_identical(jitted(*args), first)
+    assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 5
+    assert_close(first, multiply(*args), 1e-4)
+
+
+@pytest.mark.inductor
+def test_a_convolutional_network_has_torchs_gradient_with_ties_and_ragged_tiles():
+    torch.manual_seed(0)
+    first = (
+        nn.MaxPool2d((1, 2)),
+        nn.Conv2d(1, 4, 3, padding=1),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        nn.MaxPool2d((3, 2)),
+    )
+    ragged, overlapping = nn.MaxPool2d(2), nn.MaxPool2d(2, 1)
+    net = nn.Sequential(*first, nn.Conv2d(4, 4, 1), ragged, overlapping).double()
+    model, key = pf.from_module(net), pf.random.key(0)
+    x = pf.random.bernoulli(key, 0.3, (3, 1, 15, 16)).double() + 100  # many ties, and a mean far from zero
+
+    def loss_fn(inputs, buffers, batch, key):
+        output, buffers = model.apply(inputs[0], buffers, key, inputs[1], train=True)
+        return pf.Loss(output.square().sum(), 1, buffers)
+
+    arguments = (model.params, x), model.buffers, None, key
+    operations = pf.trace(pf.gradient(loss_fn), *arguments).operations
+    grads, loss = pf.jit(pf.gradient(loss_fn))(*arguments)
+    (total := net(x.requires_grad_()).square().sum()).backward()
+    assert_close(grads, ({name: leaf.grad for name, leaf in net.named_parameters()}, x.grad), 1e-8)
+    assert_close((loss.total, loss.buffers), (total.detach(), dict(net.named_buffers())), 1e-10)
+    # Only the ragged and the overlapping pooling are left to torch.
+    assert operations.count("aten.max_pool2d_with_indices.default") == 2
