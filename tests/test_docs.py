@@ -9,6 +9,7 @@ from pathlib import Path
 import poutyne
 import pytest
 
+import purefit as pf
 from docs import build_api
 
 ROOT = Path(__file__).parents[1]
@@ -28,6 +29,10 @@ def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
 
 def test_the_api_reference_is_current():
     assert build_api.PAGE.read_text("utf-8") == build_api.build(), "run make api"
+
+
+def test_each_package_of_the_reference_is_there_before_anything_has_imported_it():
+    assert set(build_api.PACKAGES.split()) <= set(pf.__all__)
 
 
 def test_the_readme_lists_every_page():

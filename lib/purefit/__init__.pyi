@@ -1,3 +1,4 @@
+from . import benchmarking as benchmarking
 from . import checkpoint as checkpoint
 from . import data as data
 from . import distributed as distributed

@@ -62,3 +62,19 @@ def test_a_convolutional_network_has_torchs_gradient_with_ties_and_ragged_tiles(
     assert_close((loss.total, loss.buffers), (total.detach(), dict(net.named_buffers())), 1e-10)
     # Only the ragged and the overlapping pooling are left to torch.
     assert operations.count("aten.max_pool2d_with_indices.default") == 2
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_picking_one_of_a_few_places_equals_torchs_and_checks_the_index(dim):
+    def pick(x, index):
+        return x.gather(dim, index), x.scatter(dim, index, -1.0), torch.bmm(x[:, :, :1], x[:, :1])
+
+    x = pf.random.normal(pf.random.key(0), (3, 4, 5))
+    index = x.argmin(dim, keepdim=True)
+    x.scatter_(dim, x.argmax(dim, keepdim=True), torch.inf)  # a product with a mask would make NaN of it
+    jitted = pf.jit(pick)
+    assert not any(name in str(pf.trace(pick, x, index)) for name in ("gather", "scatter", "bmm"))
+    assert_identical(jitted(x, index), pick(x, index))
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        jitted(x, index + 5)

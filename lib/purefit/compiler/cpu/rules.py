@@ -28,6 +28,31 @@ def _product(rewriter: Rewriter, *operands: Tensor, **scales: Any) -> Any:
     return NotImplemented
 
 
+def _outer_products(rewriter: Rewriter, left: Tensor, right: Tensor) -> Any:
+    """As in each example's gradient of a linear layer. There is nothing to sum."""
+    return left * right if left.shape[2] == 1 else NotImplemented
+
+
+def _one_of_few(rewriter: Rewriter, x: Tensor, dim: int, index: Tensor) -> Tensor | None:
+    """A mask like `x`, if `index` picks one of a few places along `dim`, as a label does under `vmap`."""
+    if not x.numel() or not x.ndim or x.shape[dim] > _FEW_CLASSES or not x.is_floating_point():
+        return None
+    if list(index.shape) != [1 if axis == dim % x.ndim else size for axis, size in enumerate(x.shape)]:
+        return None
+    rewriter.require(((index >= 0) & (index < x.shape[dim])).all())
+    return index == torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+
+
+def _gather(rewriter: Rewriter, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Any:
+    mask = _one_of_few(rewriter, x, dim, index)
+    return NotImplemented if mask is None else torch.where(mask, x, 0).sum(dim, keepdim=True)
+
+
+def _scatter(rewriter: Rewriter, x: Tensor, dim: int, index: Tensor, value: float) -> Any:
+    mask = _one_of_few(rewriter, x, dim, index)
+    return NotImplemented if mask is None else x.masked_fill(mask, value)
+
+
 def _picks(scores: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
     """`[rows, classes]`, true at each label that counts."""
     classes = torch.arange(scores.shape[1], device=scores.device)
@@ -81,6 +106,9 @@ def _on_copies(rewriter: Rewriter, func: Any, written: list[int], *args: Any, **
 RULES: Rules = {
     aten.mm.default: _product,
     aten.addmm.default: _product,
+    aten.bmm.default: _outer_products,
+    aten.gather.default: _gather,
+    aten.scatter.value: _scatter,
     aten.nll_loss_forward.default: _nll_loss,
     aten.nll_loss_backward.default: _nll_loss_backward,
     on_copies: _on_copies,
