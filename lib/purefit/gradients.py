@@ -79,6 +79,11 @@ def _differentiate(
     with autograd.recording() as recorded:
         loss = checked(loss_fn(structure.unflatten(tracked), buffers, batch, key))
         graph = autograd.Graph(loss.total, tracked, recorded)
+        if graph.uses_only_a_modules_own():
+            raise ConfigError(
+                "the loss uses none of the parameters that it is given, but those of a module, so nothing "
+                "would be trained. Call model.apply(params, buffers, key, x, train=True), and not net(x)"
+            )
         reaches_further = keeps_graph and not followed and graph.has_other_leaves()
         if reaches_further and (result := _if_transformable(*arguments)) is not None:
             return result

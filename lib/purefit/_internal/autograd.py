@@ -19,6 +19,7 @@ from torch.autograd.graph import Node
 from purefit._internal import torch_private
 
 Setup: TypeAlias = Callable[[], AbstractContextManager[Any]]
+_REENTRANT = "CheckpointFunctionBackward"
 
 
 @dataclass
@@ -80,10 +81,19 @@ class Graph:
                 self._nodes.add(node)
                 waiting += [earlier for earlier, _ in node.next_functions]
 
+    def _leaves(self) -> dict[int, Tensor]:
+        return {id(node.variable): node.variable for node in self._nodes if hasattr(node, "variable")}
+
     def has_other_leaves(self) -> bool:
         """Whether the number depends on more tensors that require a gradient, as from a closure."""
-        own = set(map(id, self._inputs))
-        return any(id(node.variable) not in own for node in self._nodes if hasattr(node, "variable"))
+        return bool(self._leaves().keys() - map(id, self._inputs))
+
+    def uses_only_a_modules_own(self) -> bool:
+        """Whether the number depends on none of the inputs, and on an `nn.Parameter` in their place."""
+        leaves = self._leaves()
+        is_hidden = any(node.name() == _REENTRANT for node in self._nodes)  # its own leaves are not seen
+        unused = bool(self._inputs) and leaves.keys().isdisjoint(map(id, self._inputs)) and not is_hidden
+        return unused and any(isinstance(leaf, torch.nn.Parameter) for leaf in leaves.values())
 
     def gradients(self) -> list[Tensor]:
         """Dense ones, with zeros for an input that is not used."""
@@ -109,7 +119,7 @@ class Graph:
                 node.register_prehook(functools.partial(hold, setups))
         self._recorded.in_backward = True
         with stack:
-            if not any(node.name() == "CheckpointFunctionBackward" for node in self._nodes):
+            if not any(node.name() == _REENTRANT for node in self._nodes):
                 return list(torch.autograd.grad(self._total, self._inputs, allow_unused=True))
             self._total.backward()  # reentrant checkpointing works with nothing else
         return [leaf.grad for leaf in self._inputs]

@@ -286,7 +286,10 @@ class Reachable:
         reads = [
             self._item(attributes, key, f"{name}.{key}") for key in list(attributes) if isinstance(key, str)
         ]
+        first = self.contents.get(id(attributes))  # the call may have changed the object since then
         for read in reads:
+            if first is not None:
+                read.value = first.get(read.key, MISSING)
             self._offer(read.key, [(read, shared)])
         return reads
 

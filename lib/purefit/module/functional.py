@@ -1,6 +1,7 @@
 """An `nn.Module` as a `Model`."""
 
 import copy
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -12,6 +13,7 @@ from purefit import tree
 from purefit._internal import autograd, hook_tables, seeding, torch_private
 from purefit._internal.opaque import opaque
 from purefit.errors import ConfigError, WrongTypeError
+from purefit.module.borrowing import loan
 from purefit.module.model import HELD, Model
 from purefit.module.randomness import KeyedRandomness
 from purefit.random import Key
@@ -69,6 +71,7 @@ class _ModuleFunction:
     def __init__(self, module: nn.Module, paths: dict[int, str]) -> None:
         self.module = module
         self.layers = list(module.modules())
+        self.layer_ids = frozenset(map(id, self.layers))
         self.paths = list(paths.values())
         # What `torch.compile` returns has this method, be it a function or a module.
         members = [x for layer in self.layers for x in (layer, *vars(layer).values())]
@@ -107,9 +110,11 @@ class _ModuleFunction:
             and not any(self.hooks)
             and all("forward" not in vars(x) for x in self.layers)
         ):
-            with self._borrowed(leaves, modes, copy=False):  # the guards below take longer than a small model
+            # The guards below take longer than a small model.
+            with loan(self._borrowed(leaves, modes, copy=False), self.layer_ids):
                 return self.module(*args, **kwargs), dict(buffers)
-        with self._borrowed(leaves, modes), autograd.again_in_backward(lambda: self._borrowed(leaves, modes)):
+        borrow = functools.partial(self._borrowed, leaves, modes)
+        with loan(borrow(), self.layer_ids), autograd.again_in_backward(borrow):
             with seeding.seeded_by_key(key) as is_seeded, KeyedRandomness(key, refuses_others=not is_seeded):
                 output = self.module(*args, **kwargs)
             changed = {path: getattr(layer, name).detach() for layer, name, path in self.mutable}

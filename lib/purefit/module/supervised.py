@@ -12,7 +12,7 @@ from purefit._internal.opaque import opaque
 from purefit.errors import DataError
 from purefit.losses import Loss, free_name
 from purefit.metrics import MetricSpecs, resolve
-from purefit.module import Model, as_model, criteria, floating_dtype
+from purefit.module import Model, as_model, borrowing, criteria, floating_dtype
 from purefit.module.criteria import CriterionSpec
 from purefit.module.precision import Precision, with_precision
 from purefit.random import Key
@@ -81,7 +81,7 @@ def supervised(
     Args:
         model: Its inputs are passed as `forward` describes.
         loss: The name of one of torch's losses, a module, or a function of `(output, target)` that returns
-            the mean over the examples or a `Loss`.
+            the mean over the examples or a `Loss`. It runs while the module holds the step's values.
         metrics: See `pf.metrics`.
         precision: That of the model's matrix products. The loss is always computed in fp32 or wider.
         count: Gives a batch's number of examples, where the first axes of its tensors disagree.
@@ -93,7 +93,12 @@ def supervised(
 
     def loss_fn(params: Tree, buffers: Tree, batch: Any, key: Key, train: bool = True) -> Loss:
         inputs, target = inputs_and_target(batch)
-        output, buffers = call(params, buffers, inputs, key, train)
+        with borrowing.Loans() as loans:
+            with loans.extending():
+                output, buffers = call(params, buffers, inputs, key, train)
+            return measured(output, target, batch, buffers if train else None)
+
+    def measured(output: Any, target: Any, batch: Any, buffers: Tree) -> Loss:
         output = nested.map_tensors(_widened, output)
         target = nested.map_tensors(lambda x: _as_target(x, dtype), target)
         result = criteria.measure(criterion, output, target, lambda: count(batch))
@@ -102,6 +107,6 @@ def supervised(
             seen = nested.map_tensors(Tensor.detach, output)
             for name, metric in named.items():
                 sums[free_name(name, sums)] = metric.measure(seen, target, lambda: count(batch))
-        return Loss(result.total, result.weight, buffers if train else None, sums)
+        return Loss(result.total, result.weight, buffers, sums)
 
     return opaque(loss_fn)
