@@ -116,15 +116,19 @@ class Reachable:
         self._follow_queue()
 
     def _follow_imports(self) -> None:
-        if not _IMPORTS.isdisjoint(self._users_names):
+        if _IMPORTS & self._users_names or {"sys", "modules"} <= self._users_names:
             modules = [one for one in list(sys.modules.values()) if type(one) is ModuleType]
             own = [one for one in modules if origins.of_namespace(vars(one)) == "user"]
             self._queue.extend((one, one.__name__, False, False) for one in own)
 
     def _follow_library(self, module: ModuleType, names: set[str]) -> None:
+        """Its attributes may be replaced. What they hold is the library's own affair."""
         self._libraries[module.__name__] = module
         for name in sorted(names & vars(module).keys()):
-            self._take(self._item(vars(module), name, f"{module.__name__}.{name}"), True, True)
+            read = self._item(vars(module), name, f"{module.__name__}.{name}")
+            self._recorded.setdefault((id(read.holder), name), read)
+            if isinstance(read.value, ModuleType):
+                self._queue.append((read.value, read.name, True, True))
 
     def add_whole(self, values: list[Any]) -> None:
         """Take every attribute of these objects, and of those that they hold."""
