@@ -1,6 +1,5 @@
 """Compose a step, train it compiled on handwritten digits, and resume it to the same bits."""
 
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -36,9 +35,9 @@ train_step = pf.jit(pf.make_train_step(pf.gradient(loss_fn), optimizer))
 batches = pf.data.batches((x, y), batch_size=64, seed=0, drop_last=True)
 
 
-def run(run_dir):
-    """Train until step STEPS, from the newest checkpoint in `run_dir` if there is one."""
-    for state, logs in pf.train(train_step, first_state, batches, STEPS, run_dir, save_every=250):
+def run(run_dir, steps=STEPS):
+    """Train until step `steps`, from the newest checkpoint in `run_dir` if there is one."""
+    for state, logs in pf.train(train_step, first_state, batches, steps, run_dir, save_every=250):
         if state.step % 250 == 0:
             print(f"  step {int(state.step):4}  loss {logs['loss']:.4f}")
     return state
@@ -48,8 +47,8 @@ with tempfile.TemporaryDirectory() as folder:
     print("Compiling the step, then training:")
     whole = run(Path(folder, "whole"))
 
-    print("Resuming in a folder that has only the checkpoint of step 500:")
-    shutil.copytree(Path(folder, "whole", "step-00000500"), Path(folder, "resumed", "step-00000500"))
+    print("Stopping at step 500 in another folder, and resuming from its checkpoint:")
+    run(Path(folder, "resumed"), 500)
     resumed = run(Path(folder, "resumed"))
 
 accuracy = (classify(whole.params, held_out_x).argmax(-1) == held_out_y).float().mean()
