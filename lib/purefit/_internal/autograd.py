@@ -19,7 +19,6 @@ from torch.autograd.graph import Node
 from purefit._internal import torch_private
 
 Setup: TypeAlias = Callable[[], AbstractContextManager[Any]]
-_REENTRANT = "CheckpointFunctionBackward"
 
 
 @dataclass
@@ -80,20 +79,19 @@ class Graph:
             if (node := waiting.pop()) is not None and node not in self._nodes:
                 self._nodes.add(node)
                 waiting += [earlier for earlier, _ in node.next_functions]
-
-    def _leaves(self) -> dict[int, Tensor]:
-        return {id(node.variable): node.variable for node in self._nodes if hasattr(node, "variable")}
+        self._leaves = {id(node.variable): node.variable for node in self._nodes if hasattr(node, "variable")}
+        # A reentrant checkpoint builds its part of the graph only in the backward pass, leaves included.
+        self._is_reentrant = any(node.name() == "CheckpointFunctionBackward" for node in self._nodes)
 
     def has_other_leaves(self) -> bool:
         """Whether the number depends on more tensors that require a gradient, as from a closure."""
-        return bool(self._leaves().keys() - map(id, self._inputs))
+        return bool(self._leaves.keys() - map(id, self._inputs))
 
     def uses_only_a_modules_own(self) -> bool:
         """Whether the number depends on none of the inputs, and on an `nn.Parameter` in their place."""
-        leaves = self._leaves()
-        is_hidden = any(node.name() == _REENTRANT for node in self._nodes)  # its own leaves are not seen
-        unused = bool(self._inputs) and leaves.keys().isdisjoint(map(id, self._inputs)) and not is_hidden
-        return unused and any(isinstance(leaf, torch.nn.Parameter) for leaf in leaves.values())
+        if self._is_reentrant or not self._inputs or any(id(x) in self._leaves for x in self._inputs):
+            return False
+        return any(isinstance(leaf, torch.nn.Parameter) for leaf in self._leaves.values())
 
     def gradients(self) -> list[Tensor]:
         """Dense ones, with zeros for an input that is not used."""
@@ -119,7 +117,7 @@ class Graph:
                 node.register_prehook(functools.partial(hold, setups))
         self._recorded.in_backward = True
         with stack:
-            if not any(node.name() == _REENTRANT for node in self._nodes):
+            if not self._is_reentrant:
                 return list(torch.autograd.grad(self._total, self._inputs, allow_unused=True))
             self._total.backward()  # reentrant checkpointing works with nothing else
         return [leaf.grad for leaf in self._inputs]

@@ -37,14 +37,8 @@ _CACHED = type(functools.cache(int))
 _BUFFERS: Any = (np.ndarray, array.array, bytearray, ctypes.Array, ctypes.c_int.__base__)
 # These are written in C, and only pass on what they hold.
 _WRAPPERS: tuple[type, ...] = (
-    *(
-        functools.partial,
-        staticmethod,
-        classmethod,
-        property,
-        types.BuiltinMethodType,
-        types.MethodWrapperType,
-    ),
+    *(functools.partial, staticmethod, classmethod, property),
+    *(types.BuiltinMethodType, types.MethodWrapperType),
     *(types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())),
 )
 
