@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import ctranslate2
 import torch
 from torch.nn import functional
 
@@ -33,6 +32,8 @@ LEAST_AGREEMENT = {"purefit": 1, "CTranslate2": 0.8, "no cache": 0.98}
 
 def served(ours, lines, beam, device) -> Variant:
     """CTranslate2, with its threads within or across batches and the batch size that a trial finds best."""
+    import ctranslate2  # only this row needs it
+
     threads, names = torch.get_num_threads(), ours.tokenizer.names()
     numbers = {name: number for number, name in enumerate(names)}
     options = {"device": device.type, "device_index": device.index or 0, "compute_type": "float32"}

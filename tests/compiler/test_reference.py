@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import purefit as pf
+from purefit.compiler import inductor
 from purefit.compiler.cpu import codegen, libraries
 from tests.helpers import assert_close
 from tests.module.common import normal
@@ -17,7 +18,7 @@ X = normal(50, 40).float()
 @pytest.fixture
 def rejected(tmp_path, monkeypatch, caplog):
     """Keeps the verdicts of this test out of the shared cache. Gives the log."""
-    monkeypatch.setattr(libraries, "_folder", lambda: tmp_path)
+    monkeypatch.setattr(inductor, "folder", lambda: tmp_path)
     caplog.set_level(logging.INFO, "purefit.compiler")
     return caplog
 

@@ -165,7 +165,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
     """`batch` as tensors on `device`. The copy to a GPU is only started, so the host does not wait."""
 
     def move(tensor: Tensor) -> Tensor:
-        if device.type == "cuda" and tensor.is_cpu:
+        if device.type == "cuda" and tensor.is_cpu and tensor.layout is torch.strided:
             return tensor.contiguous().pin_memory().to(device, non_blocking=True)
         return tensor.to(device)
 

@@ -1,6 +1,7 @@
 """Global generators under a seed, for code that draws from them and cannot be handed a key."""
 
 import hashlib
+import itertools
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,13 @@ import torch
 
 from purefit._internal.interception import interceptable
 from purefit.errors import TransformError
+
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+def drops_between_layers(args: tuple[Any, ...]) -> bool:
+    """For a call of a `RECURRENT` function. Its one float is the rate, and then comes `train`."""
+    return any(type(rate) is float and rate and train for rate, train in itertools.pairwise(args))
 
 
 def derive(*parts: int | str) -> int:

@@ -4,7 +4,7 @@ tests/_internal/test_torch_private.py has a test for each, and fails if another 
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,6 +59,15 @@ def is_sole_owner(tensor: Tensor) -> bool:
 
 def write_count(tensor: Tensor) -> int:
     return tensor._version
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def device_assertions() -> tuple[Any, Any]:
+    """The operators that assert a boolean on its device, with a message and without."""
+    return torch.ops.aten._assert_async.msg, torch.ops.aten._assert_async.default
 
 
 def arguments_of(operator: Any) -> list[tuple[str, bool]]:
@@ -140,10 +149,12 @@ def store_operator() -> Any:
     return torch.ops._inductor_test.realize.default
 
 
-def inductor_source(module: torch.fx.GraphModule, strides: list[tuple[int, ...]]) -> str:
+def inductor_source(
+    module: torch.fx.GraphModule, strides: list[tuple[int, ...]], unaligned: Sequence[int] = ()
+) -> str:
     """The Python module that Inductor would write for a decomposed graph whose results have these strides.
 
-    It holds the C++ of each kernel, and a function that calls them. Nothing is compiled.
+    It holds each kernel, and a function that calls them. The `unaligned` inputs may lie at any address.
     """
     from torch._inductor.debug import DebugContext
     from torch._inductor.graph import GraphLowering
@@ -157,4 +168,12 @@ def inductor_source(module: torch.fx.GraphModule, strides: list[tuple[int, ...]]
         lowering = GraphLowering(module, inputs, is_inference=True)
         with V.set_graph_handler(lowering):
             lowering.run(*inputs)
+            lowering.unaligned_buffers.update(lowering.graph_input_names[index] for index in unaligned)
             return lowering.codegen()[0].value
+
+
+def load_inductor_source(source: str) -> Callable[[list[Tensor]], Any]:
+    """Compile what `inductor_source` gave, and return its function."""
+    from torch._inductor.codecache import PyCodeCache
+
+    return PyCodeCache.load(source).call

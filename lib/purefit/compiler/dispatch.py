@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from purefit._internal.reads import PLAIN
-from purefit.compiler import arguments, graphs
+from purefit.compiler import arguments, graphs, labels
 from purefit.compiler.arguments import Flat
 from purefit.compiler.cpu import libraries, rules, substitutes
 from purefit.compiler.executable import Executable
@@ -132,7 +132,7 @@ class Dispatcher:
                 self._note_wasted_trace(account, changed)
             if not account.admit(digests, changed):
                 return Eager(account.abandoned())
-            executable = Executable(program, self.options, self.known, self._donated(given))
+            executable = Executable(program, self.options, self.known)
         except UntraceableError as error:
             eager = Eager(None if isinstance(error, NeedsPythonError) else str(error))
             if signature not in self._variants:
@@ -165,7 +165,7 @@ class Dispatcher:
             self.fn,
             given,
             donated=self._donated(given),
-            rules=rules.RULES if for_cpu else {},
+            rules=rules.RULES if for_cpu else labels.RULES if self.options.generates_code else {},
             substitutes=substitutes.SUBSTITUTES if for_cpu else {},
             unrolls=self.unrolls,
         )

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purefit.compiler import cuda_graphs, graphs, lowering, running
+from purefit.compiler import graphs, lowering, running
+from purefit.compiler.cuda import replay
 from purefit.compiler.layouts import layout
 from purefit.compiler.program import Program
 from purefit.compiler.tape import Tape
@@ -16,16 +17,14 @@ from purefit.errors import TransformError
 
 
 class Executable:
-    """`fixed` counts the donated inputs, and `known` is the code of the regions that were lowered before."""
+    """`known` is the code of the regions that were lowered before."""
 
-    def __init__(
-        self, program: Program, options: lowering.Options, known: dict[str, Any], fixed: int
-    ) -> None:
+    def __init__(self, program: Program, options: lowering.Options, known: dict[str, Any]) -> None:
         self.program, self._options, self._known = program, options, known
         self.plan = lowering.lower(program.graph, options, known)
         self._run = running.as_function(self.plan)
-        if options.generates_code and cuda_graphs.suits(self.plan):
-            self._run = cuda_graphs.Replayed(self._run, fixed)
+        if options.generates_code and replay.suits(self.plan):
+            self._run = replay.Replayed(self._run, graphs.outputs_of(program.graph).written)
         self.tapes: list[Tape] = []  # those of `scan` that are not in use
 
     def inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:

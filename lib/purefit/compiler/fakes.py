@@ -42,8 +42,8 @@ class Fakes:
         """
         key = operator, _key(args), _key(list(kwargs.items())), torch.get_default_dtype()
         if (found := _inferred.get(key)) is None:
-            if _mixes_precisions(operator, args):
-                result = operator(*(_zeros(x) if isinstance(x, Tensor) else x for x in args), **kwargs)
+            if _needs_real_call(operator, args):
+                result = operator(*map(_zeros, args), **kwargs)
             else:
                 with self.mode:
                     result = operator(*args, **kwargs)
@@ -51,13 +51,19 @@ class Fakes:
         return found
 
 
-def _mixes_precisions(operator: Any, args: Any) -> bool:
-    """Fake tensors get the dtypes of a norm's results wrong if its weights are wider than its input."""
+def _needs_real_call(operator: Any, args: Any) -> bool:
+    """Fake tensors get some layouts wrong.
+
+    They are the workspaces of cuDNN's recurrent layers, and the results of a norm whose weights are wider
+    than its input.
+    """
     dtypes = {x.dtype for x in args if isinstance(x, Tensor) and x.is_floating_point()}
-    return len(dtypes) > 1 and "_norm" in operator.__name__
+    return (len(dtypes) > 1 and "_norm" in operator.__name__) or operator.__name__.startswith("_cudnn_rnn")
 
 
-def _zeros(like: Tensor) -> Tensor:
+def _zeros(like: Any) -> Any:
+    if not isinstance(like, Tensor):
+        return list(map(_zeros, like)) if isinstance(like, list) else like
     wanted = Layout.of(like)
     memory = torch.zeros(wanted.nbytes // like.itemsize, dtype=like.dtype, device=like.device)
     return memory.as_strided(wanted.shape, wanted.stride)

@@ -1,7 +1,7 @@
 """Lowering: choosing, for each region of a program, the code that runs it."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from purefit._internal import heap, torch_private
 from purefit.compiler import graphs, operators, reference, regions
 from purefit.compiler.cpu import cache, libraries
+from purefit.compiler.cuda import kernels as cuda_kernels
 from purefit.compiler.layouts import Layout, layout
 from purefit.compiler.recorder import is_view
 from purefit.compiler.regions import Region
@@ -61,13 +62,20 @@ def lower(graph: Graph, options: Options, known: dict[str, Any]) -> Plan:
     new = {key: region for key, region in wanted.items() if key not in known and key not in code}
     if options.generates_code:
         heap.keep_freed_memory()
-        on_cpu = {key: region.graph for key, region in new.items() if split and _device(region).type == "cpu"}
-        known |= {key: kernel or _as_aten(new[key]) for key, kernel in libraries.kernels(on_cpu).items()}
+        for device in dict.fromkeys(map(_device, new.values())) if split else ():
+            own = {key: region.graph for key, region in new.items() if _device(region) == device}
+            known |= {key: code or _as_aten(new[key]) for key, code in _kernels(own, device).items()}
     for key, region in new.items():
         if key not in known:
             as_it_is = options.backend in ("eager", "aot_eager")
             known[key] = _as_aten(region) if as_it_is else _Deferred(region, options, split)
     return Plan(graph, steps, {key: code.get(key) or known[key] for key in wanted})
+
+
+def _kernels(regions: dict[str, Graph], device: torch.device) -> Mapping[str, Any]:
+    if device.type == "cuda":
+        return cuda_kernels.kernels(regions, device)
+    return libraries.kernels(regions) if device.type == "cpu" else {}
 
 
 def _is_operator(node: Node) -> bool:
@@ -93,6 +101,7 @@ class _Deferred:
 
     def __init__(self, region: Region, options: Options, split: bool) -> None:
         self._graph, self._options, self._split = region.graph, options, split
+        self._device = _device(region)
         self._code: Callable[..., Any] | None = None
 
     def __call__(self, *inputs: Tensor) -> Any:
@@ -104,7 +113,7 @@ class _Deferred:
         module, backend = reference.as_module(self._graph), self._options.backend
         if callable(backend):
             return backend(module, list(inputs))
-        cache.prepare(for_cpu=self._options.generates_code and all(x.is_cpu for x in inputs))
+        cache.prepare(for_cpu=self._options.generates_code and self._device.type == "cpu")
         # The blocks also undo the changes that Dynamo makes to torch's settings.
         with (
             torch_private.inductor_settings({"deterministic": self._options.deterministic}),

@@ -117,5 +117,5 @@ def _drawn(wanted: Layout, index: int, positive: bool) -> Tensor:
         values = unit < 0.5 if count > 1 else torch.tensor([positive])
     else:
         values = 1 + 4 * unit if positive else 3 * unit
-    repeated = values.to(wanted.dtype).repeat(-(-count // _PERIOD))
-    return repeated.to(wanted.device).as_strided(wanted.shape, wanted.stride)
+    repeated = values.to(wanted.device, wanted.dtype).repeat(-(-count // _PERIOD))
+    return repeated.as_strided(wanted.shape, wanted.stride)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from purefit._internal import torch_private
 from purefit.compiler import graphs, operators
 from purefit.compiler.graphs import Outputs
 from purefit.compiler.layouts import Layout, layout
@@ -31,8 +32,14 @@ class Rewriter(Recorder):
         self._copies: dict[tuple[Node, Layout], Tensor] = {}
 
     def require(self, condition: Tensor) -> None:
-        """If this one boolean is false, the function runs eagerly, and so raises its own error."""
-        self.checks.append(self.node(condition))
+        """If this one boolean is false, the function runs eagerly, and so raises its own error.
+
+        A GPU asserts it on the device, as ATen does there, so that the host need not wait.
+        """
+        if condition.is_cuda:
+            self.add(torch_private.device_assertions()[0], (condition, "an index is out of range"), {}, None)
+        else:
+            self.checks.append(self.node(condition))
 
     def laid_out(self, x: Tensor, stride: tuple[int, ...]) -> Tensor:
         """`x` with exactly these strides. It is copied at most once."""

@@ -226,6 +226,8 @@ class _BeforeDispatch(TorchFunctionMode):
                 self._tracer.refuse("a label is out of range")
         elif name in _FROM_LISTS and any(tensors_in(x) for x in args if isinstance(x, (list, tuple))):
             self._tracer.refuse(f"{name} reads the values of the tensors in a list; use torch.stack")
+        elif name in seeding.RECURRENT and args[0].is_cuda and seeding.drops_between_layers(args):
+            self._tracer.refuse("cuDNN keeps the state of a recurrent layer's dropout to itself")
         elif name in _READING and not isinstance(args[0], self._tracer.fakes.kind):
             self._tracer.refuse(f"it reads a tensor's values with {name}")
         return func(*args, **kwargs)

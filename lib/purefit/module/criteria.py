@@ -138,6 +138,8 @@ def _classification(criterion: nn.CrossEntropyLoss | nn.NLLLoss, scores: Tensor,
                 "NLLLoss takes class labels; for probabilities, use 'cross_entropy' or 'kl_div'"
             )
         return Loss.mean(criterion(scores, target), target.numel() // target.shape[1])
+    if scores.ndim > 2 and not scores.is_cpu:  # a GPU's kernel for more axes does not repeat to the bit
+        scores, target = scores.movedim(1, -1).flatten(0, -2), target.flatten()
     counted = target != criterion.ignore_index
     if criterion.weight is not None:
         return Loss.mean(criterion(scores, target), (criterion.weight[target * counted] * counted).sum())

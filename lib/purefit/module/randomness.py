@@ -20,7 +20,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from purefit import random
-from purefit._internal import autograd, torch_private
+from purefit._internal import autograd, seeding, torch_private
 from purefit.errors import TransformError
 from purefit.random import Key
 
@@ -34,8 +34,8 @@ _KEYS_AT_ONCE = 32
 
 
 def _draws(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):  # their one float is the rate, and then comes `train`
-        return any(type(rate) is float and rate and train for rate, train in itertools.pairwise(args))
+    if name in seeding.RECURRENT:
+        return seeding.drops_between_layers(args)
     if name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
         return any(type(rate) is float and rate for rate in (*args, kwargs.get("dropout_p")))
     return (

@@ -15,19 +15,11 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from purefit._internal import torch_private
-from purefit.compiler import graphs, reference
+from purefit.compiler import graphs, inductor
 from purefit.compiler.layouts import Layout, layout
 
 aten = torch.ops.aten
-_SETTINGS = {
-    "deterministic": True,
-    "size_asserts": False,
-    "cpp.min_chunk_size": 8192,  # elements; for fewer, waking a thread costs more than it saves
-    "comprehensive_padding": False,
-    # Many operations read the same few scalars. By default the search for fusions tries 64 partners for
-    # each such reader, and takes most of the compile time.
-    "max_fusion_buffer_group_pairwise_attempts": 6,
-}
+_SETTINGS = {"cpp.min_chunk_size": 8192}  # elements; for fewer, waking a thread costs more than it saves
 _ALIGNMENT = 64
 
 
@@ -40,22 +32,9 @@ class Source(NamedTuple):
 
 def generate(name: str, graph: Graph) -> Source:
     """It raises whatever Inductor does, and `NameError` if Inductor needs more than its own kernels."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     inputs = [layout(node) for node in graphs.inputs_of(graph)]
     outputs = [layout(node) for node in graphs.outputs_of(graph).results]
-    module = reference.as_module(graph)
-
-    def typed(*tensors: Tensor) -> list[Tensor]:
-        return [x.to(wanted.dtype) for x, wanted in zip(module(*tensors), outputs, strict=True)]
-
-    with torch_private.inductor_settings(_SETTINGS), torch.no_grad():
-        with torch_private.fake_mode():
-            fakes = [one.empty() for one in inputs]
-        decompositions = torch_private.inductor_decompositions() | _DECOMPOSITIONS
-        simple = make_fx(typed, decompositions, tracing_mode="fake")(*fakes)
-        _prepare(simple.graph)
-        wrapper = torch_private.inductor_source(simple, [one.stride for one in outputs])
+    wrapper = inductor.source(graph, _SETTINGS, _DECOMPOSITIONS, _prepare)
     return _as_one_function(name, wrapper, inputs, outputs)
 
 
@@ -128,10 +107,6 @@ def _as_one_function(name: str, wrapper: str, inputs: list[Layout], outputs: lis
     return Source(f'{"".join(texts)}\nextern "C" void {name}(char** tensors) {{\n    {body}\n}}\n', scratch)
 
 
-def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    return source.to(target.dtype).expand(target.shape).clone()
-
-
 def _variance_and_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     """In two passes of sums. Inductor's one pass divides for each element."""
     if not dim or correction != 0 or not keepdim or x.itemsize < 4:
@@ -140,17 +115,10 @@ def _variance_and_mean(x: Tensor, dim: Any = None, *, correction: Any = None, ke
     return (x - mean).square().mean(dim, keepdim=True), mean
 
 
-_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten.copy.default: _copy,
-    aten.var_mean.correction: _variance_and_mean,
-}
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {aten.var_mean.correction: _variance_and_mean}
 
 
 def _prepare(graph: Graph) -> None:
-    for node in graph.nodes:  # Inductor chooses the strides inside a region, so a view may have to copy
-        if getattr(node.target, "__name__", "") in ("view.default", "_unsafe_view.default"):
-            node.target = aten.reshape.default
-    graph.eliminate_dead_code()
     _compute_scalars_once(graph)
     _draw_once(graph)
 

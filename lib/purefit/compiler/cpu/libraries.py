@@ -22,8 +22,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from purefit._internal import files, torch_private
-from purefit.compiler import graphs, reference
+from purefit._internal import files
+from purefit.compiler import graphs, inductor, reference
 from purefit.compiler.cpu import build, cache, codegen
 from purefit.compiler.layouts import Layout, layout
 
@@ -161,28 +161,21 @@ def _kernel(library: ctypes.CDLL, digest: str, scratch: int) -> Kernel:
     )
 
 
-def _folder() -> Path:
-    return torch_private.cache_folders().root / "purefit"
-
-
 def _record(digest: str) -> Path:
-    key = hashlib.sha256(f"{digest} {torch.get_num_threads()} {_version()}".encode()).hexdigest()
-    return _folder() / f"{key[:32]}.json"
+    return inductor.record_path(digest, torch.get_num_threads(), _version())
 
 
 @functools.cache
 def _version() -> str:
-    """Of all that decides what code a region gets."""
-    code = [Path(module.__file__ or "").read_bytes() for module in (codegen, reference, torch_private)]
-    return hashlib.sha256(repr((code, _TAPE_HELPERS, build.machine())).encode()).hexdigest()
+    return inductor.version([codegen.__file__], _TAPE_HELPERS, build.machine())
 
 
 def _keep(built: Path) -> str:
     content = built.read_bytes()
     name = f"{hashlib.sha256(content).hexdigest()[:32]}.so"
     with contextlib.suppress(OSError):
-        _folder().mkdir(parents=True, exist_ok=True)
-        files.write_whole(_folder() / name, content)
+        inductor.folder().mkdir(parents=True, exist_ok=True)
+        files.write_whole(inductor.folder() / name, content)
     return name
 
 
@@ -194,4 +187,4 @@ def _load_checked(path: Path) -> ctypes.CDLL:
 
 
 def _load(name: str) -> ctypes.CDLL:
-    return _load_checked(_folder() / Path(name).name)
+    return _load_checked(inductor.folder() / Path(name).name)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purefit.compiler import operators
+from purefit.compiler import labels, operators
 from purefit.compiler.cpu import images, products
 from purefit.compiler.recorder import on_copies
 from purefit.compiler.rewriting import Rewriter, Rules
@@ -53,46 +53,9 @@ def _scatter(rewriter: Rewriter, x: Tensor, dim: int, index: Tensor, value: floa
     return NotImplemented if mask is None else x.masked_fill(mask, value)
 
 
-def _picks(scores: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
-    """`[rows, classes]`, true at each label that counts."""
-    classes = torch.arange(scores.shape[1], device=scores.device)
-    return (labels[:, None] == classes) & (labels != ignore_index)[:, None]
-
-
-def _nll_loss(
-    rewriter: Rewriter,
-    scores: Tensor,
-    labels: Tensor,
-    weight: Tensor | None,
-    reduction: int,
-    ignore_index: int,
-) -> Any:
-    """For a few classes, a masked sum, which joins the softmax before it."""
-    if scores.ndim != 2 or weight is not None or not 0 < scores.shape[1] <= _FEW_CLASSES or not len(labels):
-        return NotImplemented
-    counted = labels != ignore_index
-    rewriter.require((~counted | ((labels >= 0) & (labels < scores.shape[1]))).all())
-    each = -torch.where(_picks(scores, labels, ignore_index), scores, 0).sum(1)
-    count = counted.sum().to(scores.dtype)
-    return ((each, torch.zeros_like(count)), (each.sum() / count, count), (each.sum(), count))[reduction]
-
-
-def _nll_loss_backward(
-    rewriter: Rewriter,
-    grad: Tensor,
-    scores: Tensor,
-    labels: Tensor,
-    weight: Tensor | None,
-    reduction: int,
-    ignore_index: int,
-    count: Tensor,
-) -> Any:
-    """By comparisons, so that the gradient, which is nearly all zeros, is never stored."""
-    if scores.ndim != 2 or weight is not None:
-        return NotImplemented
-    rewriter.require(((labels == ignore_index) | ((labels >= 0) & (labels < scores.shape[1]))).all())
-    each = grad[:, None] if reduction == 0 else grad / count if reduction == 1 else grad
-    return torch.where(_picks(scores, labels, ignore_index), -each, 0)
+def _nll_loss(rewriter: Rewriter, scores: Tensor, *args: Any) -> Any:
+    """With many classes, the CPU finds each label's score faster than it sums a row."""
+    return labels.nll_loss(rewriter, scores, *args) if scores.shape[-1] <= _FEW_CLASSES else NotImplemented
 
 
 def _on_copies(rewriter: Rewriter, func: Any, written: list[int], *args: Any, **kwargs: Any) -> Any:
@@ -104,13 +67,13 @@ def _on_copies(rewriter: Rewriter, func: Any, written: list[int], *args: Any, **
 
 
 RULES: Rules = {
+    **labels.RULES,
     aten.mm.default: _product,
     aten.addmm.default: _product,
     aten.bmm.default: _outer_products,
     aten.gather.default: _gather,
     aten.scatter.value: _scatter,
     aten.nll_loss_forward.default: _nll_loss,
-    aten.nll_loss_backward.default: _nll_loss_backward,
     on_copies: _on_copies,
     **images.RULES,
 }

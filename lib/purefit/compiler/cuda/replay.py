@@ -1,0 +1,104 @@
+"""Replaying a program on a GPU as one CUDA graph.
+
+A graph reads and writes fixed addresses. An input that keeps its address from call to call, as a donated
+state or a frozen weight does, is used where it lies. Any other is copied into a buffer first.
+"""
+
+import itertools
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from purefit._internal import torch_private
+from purefit.compiler import graphs
+from purefit.compiler.layouts import Layout
+from purefit.compiler.lowering import Plan
+
+Run = Callable[[list[Tensor]], list[Tensor]]
+
+_MOST_CAPTURES = 4  # the last one gives every input a buffer, so that no more are needed
+_ALIGNMENT = 256  # bytes; cuBLAS picks its kernel, and so its rounding, by the operands' alignment
+_log = logging.getLogger("purefit.compiler")
+
+
+def suits(plan: Plan) -> bool:
+    """A graph cannot wait for a check, and holds no work of the CPU's."""
+    layouts = [node.meta.get("layout") for node in plan.graph.nodes]
+    devices = {one.device for one in layouts if isinstance(one, Layout)}
+    assertions = [node.target for node in plan.graph.nodes if graphs.is_assertion(node)]
+    waits = graphs.outputs_of(plan.graph).checks or set(assertions) - set(torch_private.device_assertions())
+    return len(devices) == 1 and devices.pop().type == "cuda" and not waits
+
+
+class Replayed:
+    """`run`, captured at its second call. It writes to the inputs with the indices `written`."""
+
+    def __init__(self, run: Run, written: list[int]) -> None:
+        self._run, self._written = run, written
+        self._buffers: dict[int, Tensor] = {}
+        self._addresses: dict[int, int] | None = None  # of the inputs that have no buffer
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._captures = 0
+
+    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+        is_first, has_moved = self._addresses is None, self._give_buffers(inputs)
+        _copy(list(self._buffers.values()), [inputs[index] for index in self._buffers])
+        if not is_first and (has_moved or not self._captures):  # the first call loads the kernels
+            self._capture(inputs)
+        if self._graph is None:
+            results = self._indexed_results(inputs)
+        else:
+            self._graph.replay()
+            torch.autograd.graph.increment_version([inputs[index] for index in self._written])
+            # The next replay overwrites the graph's own memory.
+            results = [x if isinstance(x, int) else torch.empty_like(x) for x in self._results]
+            _copy(*([x for x in one if isinstance(x, Tensor)] for one in (results, self._results)))
+        back = [index for index in self._written if index in self._buffers]
+        _copy([inputs[index] for index in back], [self._buffers[index] for index in back])
+        return [inputs[one] if isinstance(one, int) else one for one in results]
+
+    def _give_buffers(self, inputs: list[Tensor]) -> bool:
+        """To the inputs that are not where they were. Gives whether there are any."""
+        before = self._addresses
+        now = {index: x.data_ptr() for index, x in enumerate(inputs) if index not in self._buffers}
+        if now == before:
+            return False
+        is_last = self._captures == _MOST_CAPTURES - 1
+        for index, address in list(now.items()):
+            moves = is_last or address % _ALIGNMENT or (before is not None and address != before[index])
+            # An expanded tensor has several elements at one address, and so cannot be copied to.
+            if moves and (like := Layout.of(inputs[index])).nbytes >= like.numel * like.dtype.itemsize:
+                self._buffers[index] = like.empty()
+                del now[index]
+        self._addresses = now
+        return True
+
+    def _indexed_results(self, inputs: list[Tensor]) -> list[int | Tensor]:
+        """The results, with its index in the place of each input among them."""
+        given = [self._buffers.get(index, x) for index, x in enumerate(inputs)]
+        indices = {id(x): index for index, x in enumerate(given)}
+        return [indices.get(id(x), x) for x in self._run(given)]
+
+    def _capture(self, inputs: list[Tensor]) -> None:
+        self._graph, self._results = None, list[int | Tensor]()
+        if self._captures == _MOST_CAPTURES:
+            return
+        self._captures += 1
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                self._results = self._indexed_results(inputs)
+            self._graph = graph
+        except RuntimeError as error:  # a library call waits for the host
+            self._captures = _MOST_CAPTURES
+            _log.info("A program cannot be a CUDA graph: %r", error)
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In a few launches, since torch joins the copies of tensors that have one dtype."""
+    order = sorted(range(len(targets)), key=lambda index: id(targets[index].dtype))
+    for _, group in itertools.groupby(order, lambda index: targets[index].dtype):
+        indices = list(group)
+        torch_private.copy_all([targets[i] for i in indices], [sources[i] for i in indices])

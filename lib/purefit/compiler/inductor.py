@@ -1,0 +1,79 @@
+"""Having Inductor write the code of one region, for any device."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph
+
+from purefit._internal import torch_private
+from purefit.compiler import graphs, reference
+from purefit.compiler.layouts import layout
+
+aten = torch.ops.aten
+_SETTINGS = {
+    "deterministic": True,
+    "size_asserts": False,
+    "comprehensive_padding": False,
+    # Many operations read the same few scalars. By default the search for fusions tries 64 partners for
+    # each such reader, and takes most of the compile time.
+    "max_fusion_buffer_group_pairwise_attempts": 6,
+}
+
+
+def source(
+    graph: Graph,
+    settings: dict[str, Any],
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+    prepare: Callable[[Graph], None] = lambda graph: None,
+    unaligned: Sequence[int] = (),
+) -> str:
+    """A Python module with the region's kernels, and a function that calls them. Nothing is compiled.
+
+    `prepare` edits the decomposed graph. `unaligned` are the indices of inputs that may lie at any address.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    outputs = [layout(node) for node in graphs.outputs_of(graph).results]
+    module = reference.as_module(graph)
+
+    def typed(*tensors: Tensor) -> list[Tensor]:
+        return [x.to(wanted.dtype) for x, wanted in zip(module(*tensors), outputs, strict=True)]
+
+    with torch_private.inductor_settings(_SETTINGS | settings), torch.no_grad():
+        with torch_private.fake_mode():
+            fakes = [layout(node).empty() for node in graphs.inputs_of(graph)]
+        table = {
+            **torch_private.inductor_decompositions(),
+            aten.copy.default: _copy,
+            **(decompositions or {}),
+        }
+        simple = make_fx(typed, table, tracing_mode="fake")(*fakes)
+        for node in simple.graph.nodes:  # Inductor chooses the strides inside, so a view may have to copy
+            if getattr(node.target, "__name__", "") in ("view.default", "_unsafe_view.default"):
+                node.target = aten.reshape.default
+        simple.graph.eliminate_dead_code()
+        prepare(simple.graph)
+        return torch_private.inductor_source(simple, [one.stride for one in outputs], unaligned)
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return source.to(target.dtype).expand(target.shape).clone()
+
+
+def folder() -> Path:
+    """Where the code of regions is kept."""
+    return torch_private.cache_folders().root / "purefit"
+
+
+def record_path(*key: Any) -> Path:
+    return folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
+
+
+def version(sources: Sequence[str | None], *more: Any) -> str:
+    """Of all that decides what code a region gets: our own source files, with these, and `more`."""
+    paths = [__file__, reference.__file__, torch_private.__file__, *sources]
+    return hashlib.sha256(repr(([Path(x or "").read_bytes() for x in paths], more)).encode()).hexdigest()
