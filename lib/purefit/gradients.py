@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -12,10 +13,11 @@ from torch import Tensor
 
 from purefit import random, tree
 from purefit._internal import autograd, summing, torch_private
-from purefit._internal.interception import call_part, stay_in_python
+from purefit._internal.interception import call_part, is_free_to_read, stay_in_python
 from purefit._internal.opaque import opaque
 from purefit.errors import ConfigError, PurefitError, WrongTypeError
 from purefit.losses import Kept, Loss, LossFn
+from purefit.module.scope import Scope, drawing_from
 from purefit.random import Key
 from purefit.tree import Tree
 
@@ -76,18 +78,16 @@ def _differentiate(
         return result
 
     tracked = [leaf.detach().requires_grad_() for leaf in leaves]
-    with autograd.recording() as recorded:
-        loss = checked(loss_fn(structure.unflatten(tracked), buffers, batch, key))
+    given, hooks_seen = structure.unflatten(tracked), autograd.hooks_seen()
+    with Scope() as scope, autograd.recording() as recorded:
+        loss = _call(loss_fn, scope, given, buffers, batch, key)
         graph = autograd.Graph(loss.total, tracked, recorded)
-        if graph.uses_only_a_modules_own():
-            raise ConfigError(
-                "the loss uses none of the parameters that it is given, but those of a module, so nothing "
-                "would be trained. Call model.apply(params, buffers, key, x, train=True), and not net(x)"
-            )
+        _require_given_params(graph, scope)
         reaches_further = keeps_graph and not followed and graph.has_other_leaves()
         if reaches_further and (result := _if_transformable(*arguments)) is not None:
             return result
-        grads = graph.gradients()
+        grads = graph.gradients(_divisor(loss, graph, hooks_seen))
+        loss = loss._replace(params=scope.carried(given, params))
     # An `nn.Parameter` requires a gradient whether or not anyone wants one.
     if any(not isinstance(leaf, torch.nn.Parameter) for leaf in followed):
         raise ConfigError(
@@ -95,6 +95,47 @@ def _differentiate(
             "loss, as it does activation checkpointing. Detach the parameters, or change the loss"
         )
     return structure.unflatten(grads), tree.detach(loss)
+
+
+def evaluated(
+    loss_fn: Callable[..., Loss], params: Tree, buffers: Tree, batch: Any, key: Key, **named: Any
+) -> Loss:
+    """The loss as `gradient` would find it, without the gradient."""
+    with Scope() as scope, drawing_from(key, loss_fn):
+        loss = checked(loss_fn(params, buffers, batch, key, **named))
+        return loss._replace(params=scope.carried(params, params))
+
+
+def _call(loss_fn: LossFn, scope: Scope, params: Tree, buffers: Tree, batch: Any, key: Key) -> Loss:
+    with drawing_from(key, loss_fn):
+        loss = checked(loss_fn(params, buffers, batch, key))
+    scope.require_buffers_returned(params, buffers, loss.buffers)
+    return loss
+
+
+def _require_given_params(graph: autograd.Graph, scope: Scope) -> None:
+    if graph.uses_only_a_modules_own():
+        raise ConfigError(
+            "the loss uses none of the parameters that it is given, but those of a module, so nothing "
+            "would be trained. Call model.apply(params, buffers, key, x, train=True), and not net(x)"
+        )
+    if name := graph.first_reached(scope.modules_own):
+        raise ConfigError(
+            f"the loss uses the module's own {name}, which is never trained, so that term would have no "
+            f"effect. In a loss function, use params[{name!r}]; in a criterion, read it from the module in "
+            "each call. If you mean the first weights, detach them"
+        )
+
+
+def _divisor(loss: Loss, graph: autograd.Graph, hooks_seen: int) -> Tensor | None:
+    """The loss's weight, if code that may not be linear sees a gradient: a hook that clips, for example.
+
+    In an ordinary loop such code sees the gradient of the mean, so it must here too.
+    """
+    if autograd.hooks_seen() == hooks_seen and not graph.runs_users_code():
+        return None
+    weight = torch.as_tensor(loss.weight).detach()
+    return weight.masked_fill(weight.logical_not(), 1)
 
 
 def _if_transformable(*arguments: Any) -> _Result | None:
@@ -111,27 +152,43 @@ def _by_transform(loss_fn: LossFn, params: Tree, buffers: Tree, batch: Any, key:
     # torch.func takes only tensors, in containers of its own, so trees cross it as flat lists and indices.
     inputs: _Tensors = []
     input_indices = tree.map(lambda leaf: _append(inputs, leaf), params)
-    output_indices = []
+    output_indices: list[Tree] = []
 
     def total(inputs: _Tensors) -> _TotalAndOutputs:
-        loss = checked(loss_fn(tree.map(lambda index: inputs[index], input_indices), buffers, batch, key))
+        given, divisor = tree.map(lambda index: inputs[index], input_indices), None
+        if scope is None:
+            loss = checked(loss_fn(given, buffers, batch, key))
+        else:
+            hooks_seen, loss = autograd.hooks_seen(), _call(loss_fn, scope, given, buffers, batch, key)
+            if not loss.total.requires_grad:  # a module's own parameters lie outside every transform
+                _require_given_params(autograd.Graph(torch.func.debug_unwrap(loss.total), inputs), scope)
+            divisor = _divisor(loss, autograd.Graph(loss.total, inputs), hooks_seen)
+            loss = loss._replace(params=scope.carried(given, given))
         outputs: _Tensors = []
-        sums = loss.total, loss.weight, loss.metrics
+        sums = loss.total, loss.weight, loss.metrics, divisor
         output_indices.append(tree.map(lambda x: _append(outputs, x), sums))
-        if loss.buffers is not None:  # those that did not change keep their identity, and are never copied
-            changed = tree.map(
-                lambda old, new: -1 if new is old else _append(outputs, new), buffers, loss.buffers
-            )
-            output_indices.append(changed)
-        return loss.total, outputs
+        output_indices.append(_append_changed(outputs, buffers, loss.buffers))
+        output_indices.append(_append_changed(outputs, given, loss.params))
+        return loss.total if divisor is None else loss.total / divisor, outputs
 
-    grads, outputs = torch.func.grad(total, has_aux=True)(inputs)
+    scope = None if torch.compiler.is_dynamo_compiling() else Scope()
+    with nullcontext() if scope is None else scope:
+        grads, outputs = torch.func.grad(total, has_aux=True)(inputs)
+    value, weight, metrics, divisor = tree.map(lambda index: outputs[index], output_indices[0])
     grads = [grad.to_dense() if grad.is_sparse else grad for grad in grads]
-    value, weight, metrics = tree.map(lambda index: outputs[index], output_indices[0])
-    new_buffers = None
-    if len(output_indices) > 1:
-        new_buffers = tree.map(lambda old, i: old if i < 0 else outputs[i], buffers, output_indices[1])
-    return tree.map(lambda index: grads[index], input_indices), Loss(value, weight, new_buffers, metrics)
+    grads = grads if divisor is None else [(grad * divisor).to(grad.dtype) for grad in grads]
+    new_buffers = _with_changed(buffers, output_indices[1], outputs)
+    loss = Loss(value, weight, new_buffers, metrics, _with_changed(params, output_indices[2], outputs))
+    return tree.map(lambda index: grads[index], input_indices), loss
+
+
+def _append_changed(outputs: _Tensors, old: Tree, new: Tree) -> Tree:
+    """Each leaf's index in `outputs`. Those that did not change get -1, and so are never copied."""
+    return None if new is None else tree.map(lambda x, y: -1 if y is x else _append(outputs, y), old, new)
+
+
+def _with_changed(old: Tree, indices: Tree, outputs: _Tensors) -> Tree:
+    return None if indices is None else tree.map(lambda x, i: x if i < 0 else outputs[i], old, indices)
 
 
 def _as_tensor(leaf: Any) -> Tensor:
@@ -187,6 +244,7 @@ class Accumulated:
             arguments = grads, self.grad_fn, params, buffers, micro_batch, micro_key
             grads, loss = call_part(_add_micro_batch, arguments, {}, consumes=True)
             buffers = buffers if loss.buffers is None else loss.buffers
+            params = params if loss.params is None else loss.params
             summed = loss if summed is None else summed.plus(loss)
         assert summed is not None
         return grads, summed
@@ -198,13 +256,17 @@ def _add_micro_batch(
     grads, loss = summing.call_in_sum("pf.accumulate", grad_fn, params, buffers, batch, key)
     loss = loss.as_tensors()
     counts = torch.as_tensor(loss.weight) != 0
-    summed = tree.map(lambda old, new: old + torch.where(counts, new, 0), summed, grads)
+    if is_free_to_read(counts) and not any(x.requires_grad for x in tree.leaves((summed, grads))):
+        summed = tree.map(Tensor.add_, summed, grads) if counts else summed  # no second sum takes memory
+    else:
+        summed = tree.map(lambda old, new: old + torch.where(counts, new, 0), summed, grads)
     metrics = {
         name: sums if isinstance(sums, Kept) else tree.map(lambda x: torch.where(counts, x, 0), sums)
         for name, sums in (loss.metrics or {}).items()
     }
     changed = None if loss.buffers is None else tree.where(counts, loss.buffers, buffers)
-    return summed, Loss(torch.where(counts, loss.total, 0), loss.weight, changed, metrics)
+    written = None if loss.params is None else tree.where(counts, loss.params, params)
+    return summed, Loss(torch.where(counts, loss.total, 0), loss.weight, changed, metrics, written)
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,12 +41,14 @@ class Loss(NamedTuple):
         weight: How many there were.
         buffers: The new buffers, or `None` if they did not change.
         metrics: More sums by name. The step logs a tensor divided by the weight, and `Sums` by their rule.
+        params: The parameters with what a module has written to them, or `None`. `pf.gradient` fills it in.
     """
 
     total: Tensor
     weight: Tensor | float
     buffers: Tree = None
     metrics: Mapping[str, Any] | None = None
+    params: Tree = None
 
     @staticmethod
     def mean(
@@ -65,7 +67,7 @@ class Loss(NamedTuple):
     def add(self, penalty: Tensor | float) -> "Loss":
         """Add `penalty` to the mean, however the batch is split."""
         wide = _widen(penalty) if isinstance(penalty, Tensor) else penalty
-        return Loss(self.total + wide * self.weight, self.weight, self.buffers, self.metrics)
+        return Loss(self.total + wide * self.weight, self.weight, self.buffers, self.metrics, self.params)
 
     @property
     def value(self) -> Tensor:
@@ -84,7 +86,7 @@ class Loss(NamedTuple):
             name: value if isinstance(value, (Sums, Kept)) else _like(total, value)
             for name, value in (self.metrics or {}).items()
         }
-        return Loss(total, _like(total, self.weight), self.buffers, metrics)
+        return Loss(total, _like(total, self.weight), self.buffers, metrics, self.params)
 
     def plus(self, later: "Loss") -> "Loss":
         """The loss of two parts of a batch together, with the later part's buffers."""
@@ -98,7 +100,8 @@ class Loss(NamedTuple):
             for name, value in ours.items()
         }
         buffers = self.buffers if later.buffers is None else later.buffers
-        return Loss(self.total + later.total, self.weight + later.weight, buffers, metrics)
+        params = self.params if later.params is None else later.params
+        return Loss(self.total + later.total, self.weight + later.weight, buffers, metrics, params)
 
     def metric_values(self) -> dict[str, Tensor]:
         """The metrics that follow from sums, by name."""

@@ -1,7 +1,7 @@
 """The training state, and the pure function that advances it by one batch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -12,7 +12,7 @@ from purefit._internal.interception import call_part, is_free_to_read
 from purefit.errors import ConfigError, WrongTypeError
 from purefit.gradients import GradFn
 from purefit.losses import Loss
-from purefit.optim import Optimizer
+from purefit.optim import Optimizer, applying
 from purefit.random import Key
 from purefit.tree import Tree
 
@@ -40,13 +40,13 @@ def init_state(params: Tree, optimizer: Optimizer, seed: int = 0, buffers: Tree 
     """The state before the first step, on the device of `params`.
 
     It has its own copy of `params` and `buffers`. Numbers among the buffers become tensors, so that
-    changing one compiles nothing anew.
+    changing one compiles nothing anew. For 16-bit parameters, it also keeps what rounding drops of an update.
     """
     flat = tree.flatten(params)
     if not flat:
         raise ConfigError("there are no parameters to train")
     for path, leaf in flat.items():
-        if not isinstance(leaf, Tensor) or not leaf.is_floating_point():
+        if not isinstance(leaf, Tensor) or not (leaf.is_floating_point() or leaf.is_complex()):
             found = leaf.dtype if isinstance(leaf, Tensor) else type(leaf).__name__
             raise WrongTypeError(
                 f"parameter {path!r} must be a floating-point tensor, not {found}; "
@@ -56,7 +56,9 @@ def init_state(params: Tree, optimizer: Optimizer, seed: int = 0, buffers: Tree 
     params = tree.copy(params)
     buffers = tree.map(lambda leaf: torch.as_tensor(leaf, device=device), {} if buffers is None else buffers)
     step = torch.zeros((), dtype=torch.int64, device=device)
-    return TrainState(step, params, tree.copy(buffers), optimizer.init(params), random.key(seed, device))
+    return TrainState(
+        step, params, tree.copy(buffers), applying.first_state(optimizer, params), random.key(seed, device)
+    )
 
 
 def make_train_step(grad_fn: GradFn, optimizer: Optimizer, *, log_sums: bool = False) -> "TrainStep":
@@ -77,6 +79,26 @@ def make_train_step(grad_fn: GradFn, optimizer: Optimizer, *, log_sums: bool = F
     return TrainStep(grad_fn, optimizer, log_sums)
 
 
+def descend(
+    current: tuple[Tree, Tree],
+    optimizer: Optimizer,
+    grads: Tree,
+    written: Tree,
+    scale: Tensor,
+    loss: Tensor,
+    accepted: Tensor,
+) -> tuple[tuple[Tree, Tree], Tensor | None]:
+    """The `(params, opt_state)` that follow the `current` ones, and the learning rate.
+
+    The optimizer gets `grads * scale`, and starts from the `written` parameters if there are any.
+    """
+    params, opt_state = current
+    grads = tree.map(lambda grad: grad * scale, grads)
+    new = applying.updated(optimizer, grads, opt_state, params if written is None else written, loss=loss)
+    learning_rate = optim.hyperparameters(new[1]).get("learning_rate")
+    return _choose(accepted, new, current), None if learning_rate is None else learning_rate.clone()
+
+
 @dataclass(frozen=True)
 class TrainStep:
     """What `make_train_step` gives."""
@@ -84,14 +106,20 @@ class TrainStep:
     grad_fn: GradFn
     optimizer: Optimizer
     log_sums: bool = False
+    descend: Callable[..., Any] = field(default=descend, repr=False)
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Logs]:
+        return self.with_gradients(state, batch)[:2]
+
+    def with_gradients(self, state: TrainState, batch: Any) -> tuple[TrainState, Logs, Tree]:
+        """The step's results, and the gradient of its loss's total."""
         keys = random.split(state.key)
         result = self.grad_fn(state.params, state.buffers, batch, keys[1])
         if isinstance(result, (Loss, Tensor)):
             raise WrongTypeError("make_train_step takes a gradient function: pass pf.gradient(loss_fn)")
         grads, loss = result
-        return call_part(_update, (state, self.optimizer, grads, loss, keys[0], self.log_sums), {})
+        state, logs = call_part(_update, (state, self, grads, loss, keys[0]), {})
+        return state, logs, grads
 
 
 def step_gradients(grad_fn: GradFn, state: TrainState, batch: Any) -> Tree:
@@ -101,7 +129,7 @@ def step_gradients(grad_fn: GradFn, state: TrainState, batch: Any) -> Tree:
 
 
 def _update(
-    state: TrainState, optimizer: Optimizer, grads: Tree, loss: Loss, next_key: Key, log_sums: bool
+    state: TrainState, step: TrainStep, grads: Tree, loss: Loss, next_key: Key
 ) -> tuple[TrainState, Logs]:
     loss = loss.as_tensors()
     weight = torch.as_tensor(loss.weight)
@@ -112,21 +140,20 @@ def _update(
     finite = (grad_norm + weight).abs() < torch.inf
     accepted = finite & ~empty
 
-    grads = tree.map(lambda grad: grad * scale, grads)
-    updates, proposed = optimizer.update(grads, state.opt_state, state.params, loss=mean)
-    new = optim.apply_updates(state.params, updates), proposed
-    params, opt_state = _choose(accepted, new, (state.params, state.opt_state))
     buffers = state.buffers if loss.buffers is None else tree.where(accepted, loss.buffers, state.buffers)
+    (params, opt_state), learning_rate = step.descend(
+        (state.params, state.opt_state), step.optimizer, grads, loss.params, scale, mean, accepted
+    )
     new_state = TrainState(state.step + 1, params, buffers, opt_state, next_key.clone())
 
     logs: Logs = {"loss": mean, "weight": weight, "grad_norm": grad_norm, "nonfinite": ~finite}
-    if (learning_rate := optim.hyperparameters(proposed).get("learning_rate")) is not None:
-        logs["learning_rate"] = learning_rate.clone()
+    if learning_rate is not None:
+        logs["learning_rate"] = learning_rate
     for name, value in loss.metric_values().items():
         if name in logs:
             raise ConfigError(f"a metric cannot be called {name!r}: the step logs that itself")
         logs[name] = value
-    if log_sums:
+    if step.log_sums:
         logs["sums"] = Loss(loss.total, loss.weight, {}, loss.metrics or {})
     return new_state, logs
 

@@ -16,6 +16,7 @@ from rich.text import Text
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from purefit._internal import memory
 from purefit.errors import ConfigError
 
 Tree: TypeAlias = Any
@@ -157,8 +158,8 @@ def to_device(tree: Tree, device: torch.device | str) -> Tree:
 
 
 def copy(tree: Tree) -> Tree:
-    """A tree whose tensors have their own memory and no autograd history."""
-    return map(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, tree)
+    """Copies of the tensors, without autograd's history. One takes memory only once either side changes."""
+    return map(lambda leaf: memory.clone(leaf.detach()) if isinstance(leaf, Tensor) else leaf, tree)
 
 
 def detach(tree: Tree) -> Tree:
@@ -176,7 +177,11 @@ def where(condition: Tensor, new: Tree, old: Tree) -> Tree:
         if after is before:
             return before
         if after.shape != before.shape:
-            raise ConfigError(f"a leaf of shape {list(before.shape)} cannot become {list(after.shape)}")
+            path = next(path for path, leaf in flatten(old).items() if leaf is before)
+            raise ConfigError(
+                f"{path!r}, a leaf of shape {list(before.shape)}, cannot become {list(after.shape)}. If a "
+                "module sizes it in its first call, as an observer does, call the module on one batch first"
+            )
         return torch.where(condition, after.to(before.dtype), before)
 
     return map(choose, old, new)

@@ -6,19 +6,20 @@ each of its calls again, and that is done while the backward pass is among the n
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from purefit._internal import torch_private
+from purefit._internal import origins, torch_private
 
 Setup: TypeAlias = Callable[[], AbstractContextManager[Any]]
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -41,6 +42,27 @@ def recording() -> Iterator[Recording]:
             yield started
     finally:
         _current.reset(token)
+
+
+_hooks_seen: ContextVar[int] = ContextVar("hooks_seen", default=0)
+hooks_seen = _hooks_seen.get
+
+
+def note_hook() -> None:
+    """Some code has put a hook on a tensor, which autograd's graph does not show."""
+    _hooks_seen.set(_hooks_seen.get() + 1)
+
+
+def without_graph(fn: Callable[[], Result]) -> Result:
+    """`fn()` under `no_grad`, unless it takes a gradient itself, as a physics-informed loss does."""
+    try:
+        with torch.no_grad():
+            return fn()
+    except RuntimeError as error:
+        if "does not require grad" not in str(error) and "doesn't require gradient" not in str(error):
+            raise
+    with torch.inference_mode(False), torch.enable_grad():
+        return fn()
 
 
 def is_recording() -> bool:
@@ -71,8 +93,8 @@ def _next_node_number() -> int:
 class Graph:
     """The autograd graph of a number that was computed from the leaves `inputs` during a recording."""
 
-    def __init__(self, total: Tensor, inputs: list[Tensor], recorded: Recording) -> None:
-        self._total, self._inputs, self._recorded = total, inputs, recorded
+    def __init__(self, total: Tensor, inputs: list[Tensor], recorded: Recording | None = None) -> None:
+        self._total, self._inputs, self._recorded = total, inputs, recorded or Recording()
         self._nodes: set[Node] = set()
         waiting = [total.grad_fn]
         while waiting:
@@ -93,13 +115,33 @@ class Graph:
             return False
         return any(isinstance(leaf, torch.nn.Parameter) for leaf in self._leaves.values())
 
-    def gradients(self) -> list[Tensor]:
-        """Dense ones, with zeros for an input that is not used."""
-        grads = self._backward() if self._total.requires_grad else [None] * len(self._inputs)
-        pairs = zip(self._inputs, grads, strict=True)
-        return [torch.zeros_like(leaf) if grad is None else grad.to_dense() for leaf, grad in pairs]
+    def first_reached(self, names: Mapping[int, str]) -> str | None:
+        """The name of a leaf that the number depends on, among those that `names` has by id."""
+        return min((names[key] for key in self._leaves.keys() & names.keys()), default=None)
 
-    def _backward(self) -> list[Tensor | None]:
+    def runs_users_code(self) -> bool:
+        """Whether a module's backward hook or an `autograd.Function` of the user's sees a gradient."""
+        functions = filter(None, map(torch_private.function_of, self._nodes))
+        return self._is_reentrant or any(
+            origins.of_class(one) != "framework" or one.__name__ == "BackwardHookFunction"
+            for one in functions
+        )
+
+    def gradients(self, divisor: Tensor | None = None) -> list[Tensor]:
+        """Dense ones, with zeros for an input that is not used.
+
+        With a `divisor`, the backward pass is that of `total / divisor`, and its results are scaled back.
+        """
+        upstream = None if divisor is None else divisor.reciprocal()
+        grads: list[Any] = (
+            self._backward(upstream) if self._total.requires_grad else [None] * len(self._inputs)
+        )
+        for index, leaf in enumerate(self._inputs):  # one at a time, so that none exists twice for long
+            grad = torch.zeros_like(leaf) if grads[index] is None else grads[index].to_dense().resolve_conj()
+            grads[index] = grad if divisor is None else (grad * divisor).to(grad.dtype)
+        return grads
+
+    def _backward(self, upstream: Tensor | None) -> list[Tensor | None]:
         stack, calls = ExitStack(), self._recorded.calls
         held: list[Setup] = []
 
@@ -118,6 +160,6 @@ class Graph:
         self._recorded.in_backward = True
         with stack:
             if not self._is_reentrant:
-                return list(torch.autograd.grad(self._total, self._inputs, allow_unused=True))
-            self._total.backward()  # reentrant checkpointing works with nothing else
+                return list(torch.autograd.grad(self._total, self._inputs, upstream, allow_unused=True))
+            self._total.backward(upstream)  # reentrant checkpointing works with nothing else
         return [leaf.grad for leaf in self._inputs]

@@ -74,6 +74,12 @@ def stay_in_python() -> None:
     """Keep the caller out of a trace, which would unroll its loop or freeze its communication."""
 
 
+@interceptable
+def depends_on(get: Callable[[], Result], name: str) -> Result:
+    """`get()`. A program is valid only while that stays the same, where no guard could find it unaided."""
+    return get()
+
+
 def is_free_to_read(tensor: torch.Tensor) -> bool:
     """Whether Python can have the value of `tensor` with no wait, and no trace or transform misses it."""
     if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or not tensor.is_cpu:

@@ -20,6 +20,7 @@ _NAMESPACE = "purefit.batches"
 # Hashes of batches are stored, and follow the order of a dict's keys.
 (_ordered := optree.dict_insertion_ordered(True, namespace=_NAMESPACE)).__enter__()
 _part_types: set[type] = {Tensor, np.ndarray, PackedSequence, list, tuple, type(None)}
+_MOVED_OTHERWISE = (Tensor, PackedSequence, torch.nn.Module)
 _registering = threading.Lock()
 
 
@@ -169,7 +170,12 @@ def to_device(batch: Any, device: torch.device) -> Any:
             return tensor.contiguous().pin_memory().to(device, non_blocking=True)
         return tensor.to(device)
 
-    return map_tensors(move, batch)
+    def move_object(part: Any) -> Any:
+        """One with a `to` of its own, such as a graph of PyTorch Geometric's, which that may change."""
+        is_own = callable(getattr(type(part), "to", None)) and not isinstance(part, _MOVED_OTHERWISE)
+        return copy.copy(part).to(device) if is_own else map_tensors(move, part)
+
+    return map_parts(move_object, batch)
 
 
 def row_counts(batch: Any) -> list[int]:

@@ -83,6 +83,11 @@ class Reachable:
         self._follow_imports()
         self._follow_queue()
 
+    def add_read(self, get: Callable[[], Any], name: str) -> None:
+        """A value that `get` gives, and what that reaches."""
+        self._take(self._read(get, "value", name, get), False, False)
+        self._follow_queue()
+
     def add_code(self, code: CodeType, by_user: bool) -> None:
         """This code is about to run, so the closures that waited for it count."""
         self._codes.add(code)

@@ -58,7 +58,7 @@ def seeded_by_key(key: torch.Tensor) -> Iterator[bool]:
     Under `vmap` and in a trace the key has no value, so a draw from Python's or NumPy's generator is refused.
     """
     plain = torch.func.debug_unwrap(key.detach())
-    if type(plain) is torch.Tensor and plain.ndim == 0:
+    if type(plain) is torch.Tensor and plain.ndim == 0 and not plain.is_meta:
         with seeded(int(key) % 2**63, key.device):
             yield True
         return

@@ -4,7 +4,7 @@ tests/_internal/test_torch_private.py has a test for each, and fails if another 
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +39,17 @@ def swap_tensors(module: torch.nn.Module, tensors: dict[str, Any]) -> dict[str, 
     return previous
 
 
+def shallow_copy(
+    module: torch.nn.Module, of_tensor: Callable[[Any], Any], of_child: Callable[[Any], Any]
+) -> torch.nn.Module:
+    """A layer with the same attributes and hooks, and with these functions of its tensors and children."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    for table, fn in ("_parameters", of_tensor), ("_buffers", of_tensor), ("_modules", of_child):
+        vars(twin)[table] = {name: None if x is None else fn(x) for name, x in vars(module)[table].items()}
+    return twin
+
+
 def saved_tensor_hook() -> Any:
     """The innermost hook on the tensors that autograd saves, or `None`. Checkpointing sets one."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
@@ -55,6 +66,40 @@ def is_sole_owner(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()  # itself one of the storage's two users
     holders = tensor._use_count()  # type: ignore[attr-defined]
     return holders == 1 and torch._C._storage_Use_Count(storage._cdata) == 2
+
+
+def lazy_clone(tensor: Tensor) -> Tensor:
+    """A copy that shares the memory of `tensor` until either is written to, or asked for its `data_ptr`."""
+    return torch._lazy_clone(tensor)
+
+
+def is_lazy_clone(tensor: Tensor) -> bool:
+    """True of both sides."""
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def address(tensor: Tensor) -> int:
+    """That of its storage. Asking ends no sharing."""
+    return torch._C._data_address(tensor)  # type: ignore[attr-defined]
+
+
+def unshared_alias(tensor: Tensor) -> Tensor:
+    """The memory of a lazy clone as an ordinary tensor, which nobody may write to."""
+    size = tensor.untyped_storage().nbytes()
+    storage: Any = torch._C._construct_storage_from_data_pointer(address(tensor), tensor.device, size)
+    storage.owner = lazy_clone(tensor.detach())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def tensor_hooks(tensors: Iterable[Tensor]) -> list[tuple[Any, Any]]:
+    """For each, the dicts of `register_hook` and `register_post_accumulate_grad_hook`, or `None`."""
+    with torch._C.DisableTorchFunction():
+        return [(x._backward_hooks, x._post_accumulate_grad_hooks) for x in tensors]
+
+
+def function_of(node: torch.autograd.graph.Node) -> type | None:
+    """The `autograd.Function` whose backward pass `node` is, if it is one's."""
+    return getattr(node, "_forward_cls", None)
 
 
 def write_count(tensor: Tensor) -> int:

@@ -123,6 +123,8 @@ class Tracer(Recorder):
             # Compiled parts could not be differentiated or vmapped, so there the loop is unrolled.
             if not (self._unrolls or torch_private.inside_transform() or autograd.is_recording()):
                 self.refuse("it has a loop or communication that stays in Python", NeedsPythonError)
+        elif fn is interception.depends_on.__wrapped__:  # type: ignore[attr-defined]
+            self.snapshot.add_read(*args)
         elif fn is seeding.seed_torch_by_key.__wrapped__:  # type: ignore[attr-defined]
             for device in dict.fromkeys([_CPU, args[0].device]):
                 self._generator(device).seed(args[0])

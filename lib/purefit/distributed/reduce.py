@@ -1,5 +1,6 @@
 """Summing gradients and losses over ranks."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, distributed
 
 from purefit import random, tree
-from purefit._internal import summing
+from purefit._internal import memory, summing
 from purefit._internal.interception import stay_in_python
 from purefit.distributed.world import gather, group_for, world
 from purefit.errors import PurefitError
@@ -50,7 +51,7 @@ class AllReduced:
         batch, counts = without_fillers(batch)
         own_key = random.fold_in(key, world().rank)
         grads, loss = summing.call_in_sum("pf.all_reduce", self.grad_fn, params, buffers, batch, own_key)
-        return _sum_over_ranks(grads, loss.as_tensors(), buffers, counts)
+        return _sum_over_ranks(grads, loss.as_tensors(), (buffers, params), counts)
 
 
 def without_fillers(batch: Any) -> tuple[Any, bool]:
@@ -67,14 +68,21 @@ def sum_losses(loss: Loss, counts: bool = True) -> Loss:
     """The loss and metrics of all ranks together. A rank whose batch was a `Filler` passes `counts=False`."""
     if world().size == 1:
         return loss
-    return _sum_over_ranks(None, loss.as_tensors()._replace(buffers=None), None, counts)[1]
+    return _sum_over_ranks(None, loss.as_tensors()._replace(buffers=None, params=None), (None, None), counts)[
+        1
+    ]
 
 
-def _sum_over_ranks(grads: Tree, loss: Loss, buffers: Tree, counts: bool) -> tuple[Tree, Loss]:
+def _sum_over_ranks(grads: Tree, loss: Loss, carried: tuple[Tree, Tree], counts: bool) -> tuple[Tree, Loss]:
+    """`carried` are the buffers and the parameters that the loss was given."""
     metrics, weight = dict(loss.metrics or {}), torch.as_tensor(loss.weight)
     summable = {name: sums for name, sums in metrics.items() if not isinstance(sums, Kept)}
-    new_buffers = buffers if loss.buffers is None else loss.buffers
-    changes = tree.map(lambda old, new: _change(old, new, weight), buffers, new_buffers)
+    buffers, params = carried
+    new = buffers if loss.buffers is None else loss.buffers, params if loss.params is None else loss.params
+    changed = _on_any_rank(tree.map(operator.is_not, carried, new))
+    changes = tree.map(
+        lambda has, old, new: _change(old, new, weight) if has else None, changed, carried, new
+    )
 
     terms: Tree = (grads, loss.total, weight, summable, changes)
     leaves: list[Tensor]
@@ -103,8 +111,6 @@ def _sum_over_ranks(grads: Tree, loss: Loss, buffers: Tree, counts: bool) -> tup
             shares = gather(tree.to_device(kept.pairs, "cpu") if counts else ())
             summable[name] = type(kept)(tree.to_device(sum(shares, ()), weight.device))
     result = Loss(total, weight, None, {name: summable[name] for name in metrics})
-    if loss.buffers is None:
-        return grads, result
 
     def apply(old: Tensor, change: Tensor | None) -> Tensor:
         if change is None:
@@ -112,13 +118,25 @@ def _sum_over_ranks(grads: Tree, loss: Loss, buffers: Tree, counts: bool) -> tup
         new = _origin(old) + result.per_weight(change) if old.is_floating_point() else change
         return torch.where(weight != 0, new.to(old.dtype), old)
 
-    return grads, result._replace(buffers=tree.map(apply, buffers, changes))
+    buffers, params = tree.map(apply, carried, changes)
+    has_buffers = loss.buffers is not None or any(tree.leaves(changed[0]))
+    return grads, result._replace(
+        buffers=buffers if has_buffers else None, params=params if any(tree.leaves(changed[1])) else None
+    )
 
 
-def _change(old: Tensor, new: Tensor, weight: Tensor) -> Tensor | None:
-    """This rank's term in the sum that gives a buffer's change. Frozen weights have none, so are not sent."""
-    if new is old:
-        return None
+def _on_any_rank(flags: Tree) -> Tree:
+    """A module may write to a leaf for one rank's batch alone, and all ranks must send the same leaves."""
+    leaves, structure = optree.tree_flatten(flags)
+    if leaves:
+        votes = torch.tensor(leaves, dtype=torch.uint8, device="cpu")
+        distributed.all_reduce(votes, distributed.ReduceOp.MAX, group_for(votes))
+        leaves = votes.tolist()
+    return structure.unflatten(leaves)
+
+
+def _change(old: Tensor, new: Tensor, weight: Tensor) -> Tensor:
+    """This rank's term in the sum that gives a leaf's change."""
     if old.is_floating_point():
         return (new - _origin(old)) * weight
     return new.long() if world().rank == 0 else torch.zeros_like(new, dtype=torch.int64)
@@ -154,6 +172,8 @@ def broadcast(state: Tree) -> Tree:
         shared = leaf.detach().clone(memory_format=torch.contiguous_format)
         if shared.numel():  # as bytes, since neither backend knows every dtype
             distributed.broadcast(shared.view(-1).view(torch.uint8), 0, group_for(shared))
+        if memory.same_bits(shared, leaf):  # so frozen weights still exist once
+            return memory.clone(leaf.detach())
         return shared if leaf.is_contiguous() else torch.empty_like(leaf).copy_(shared)
 
     return tree.map(share, state)

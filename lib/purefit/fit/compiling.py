@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from purefit import distributed, tree
@@ -85,7 +84,7 @@ class CompilePlan:
             return 2 * tree.count(state.params) * max(nested.row_counts(batch), default=1)
         from torch.utils.flop_counter import FlopCounterMode
 
-        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False) as counter:
             self._forward(state, batch)
         return counter.get_total_flops()
 

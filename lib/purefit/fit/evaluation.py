@@ -1,5 +1,6 @@
 """One pass over data without training: `evaluate`, `predictions` and `predict`."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from purefit import distributed, gradients, random, tree
-from purefit._internal import nested
+from purefit._internal import autograd, nested
 from purefit.compiler.determinism import deterministic_kernels
 from purefit.data import agreement
 from purefit.data.source import Position, Share, Source
@@ -33,6 +34,7 @@ from purefit.losses import Loss
 from purefit.metrics import MetricSpecs, Tally
 from purefit.module import Model
 from purefit.module.precision import Precision
+from purefit.module.scope import Scope
 from purefit.module.supervised import forward, inputs_and_target
 from purefit.random import Key
 
@@ -68,8 +70,8 @@ class Pass(NamedTuple):
         for number, share in enumerate(itertools.islice(self.source.read(Position(), False), self.steps), 1):
             batch, counts = distributed.without_fillers(nested.to_device(share.batch, device))
             notify(self.hooks, BatchStart(self.phase, epoch, number, batch))
-            with torch.no_grad(), deterministic_kernels() if self.deterministic else nullcontext():
-                result = fn(batch, random.fold_in(key, number))
+            with deterministic_kernels() if self.deterministic else nullcontext():
+                result = autograd.without_graph(functools.partial(fn, batch, random.fold_in(key, number)))
             yield number, result, share, counts
         if number == 0:
             raise DataError(
@@ -77,8 +79,14 @@ class Pass(NamedTuple):
             )
 
     def evaluate(self, loss_fn: Callable[..., Loss], params: Any, buffers: Any, epoch: int = 1) -> Row:
+        """What the model changes, such as a hidden state, is carried from batch to batch, then dropped."""
+
         def measure(batch: Any, key: Key) -> Loss:
-            return gradients.checked(loss_fn(params, buffers, batch, key, train=False))
+            nonlocal params, buffers
+            loss = tree.detach(gradients.evaluated(loss_fn, params, buffers, batch, key, train=False))
+            params = params if loss.params is None else loss.params
+            buffers = buffers if loss.buffers is None else loss.buffers
+            return loss._replace(buffers=None, params=None)
 
         tally = Tally()
         for number, loss, share, counts in self.over(measure, tree.device((params, buffers)), epoch):
@@ -156,7 +164,7 @@ def predictions(
     model: Model | nn.Module,
     data: Any,
     *,
-    has_targets: bool = False,
+    has_targets: bool | None = None,
     batch_size: int | None = None,
     steps: int | None = None,
     loader: Mapping[str, Any] | None = None,
@@ -168,21 +176,32 @@ def predictions(
 ) -> Iterator[Prediction]:
     """Each batch's output, ground truth and indices. No batch is dropped, and every rank gets them all.
 
-    `data` holds the model's inputs or, with `has_targets`, pairs `(inputs, target)`. The other arguments are
-    those of `evaluate`.
+    `data` holds the model's inputs or, with `has_targets`, pairs `(inputs, target)`. Pairs that could be
+    either, because `forward` has an optional second argument, are refused unless `has_targets` is given. The
+    other arguments are those of `evaluate`.
     """
     model = placed(model, device)
     call, on_device = forward(model, precision), tree.device((model.params, model.buffers))
     source = agreement.source(data, batch_size, loader=loader)
+    params, buffers = model.params, model.buffers
 
     def run(batch: Any, key: Key) -> tuple[Any, Any, list[int]]:
+        nonlocal params, buffers
+        if has_targets is None:
+            _require_inputs_alone(model, batch)
         inputs, target = inputs_and_target(batch) if has_targets else (batch, None)
         try:
-            output = call(model.params, model.buffers, inputs, key, False)[0]
+            with Scope() as scope:
+                output, changed = call(params, buffers, inputs, key, False)
+                written = scope.carried(params, params)
         except TypeError as error:
             if not has_targets and isinstance(batch, (tuple, list)) and len(batch) == 2:
                 error.add_note("If the data holds pairs (inputs, target), pass has_targets=True.")
             raise
+        params, buffers = tree.detach(
+            (params if written is None else written, buffers if changed is None else changed)
+        )
+        output = nested.map_tensors(Tensor.detach, output)
         return output, nested.to_device(target, on_device), nested.row_counts(batch)
 
     seen = 0
@@ -199,6 +218,20 @@ def predictions(
             yield found
         notify(watchers, EpochEnd("predict", 1, {}))
         notify(hooks, RunEnd("predict"))
+
+
+def _require_inputs_alone(model: Model, batch: Any) -> None:
+    if model.signature is None or type(batch) not in (tuple, list) or len(batch) != 2:
+        return
+    second = [one for one in model.signature.parameters.values() if one.kind <= one.POSITIONAL_OR_KEYWORD][
+        1:2
+    ]
+    if second and second[0].default is not second[0].empty:
+        raise DataError(
+            f"the data holds pairs, whose second part would become the optional argument {second[0].name!r} "
+            "of forward. If that part is the target, pass has_targets=True; if it is an input, "
+            "has_targets=False"
+        )
 
 
 def _from_all_ranks(
@@ -222,10 +255,28 @@ def predict(model: Model | nn.Module, data: Any, **options: Any) -> Any:
         nested.map_tensors(Tensor.cpu, one._replace(target=None))
         for one in predictions(model, data, **options)
     ]
-    output = nested.concatenate([one.output for one in on_host])
+    output = nested.concatenate(_with_first_axes(on_host))
     if all(one.indices is not None for one in on_host):
         indices, order = torch.cat([one.indices for one in on_host]).sort()
         # A batch sampler may have visited every example once, but in an order of its own.
         if indices.equal(torch.arange(len(indices))) and not indices.equal(order):
             output = nested.take(output, order, len(order))
     return nested.to_numpy(output)
+
+
+def _with_first_axes(batches: list[Prediction]) -> list[Any]:
+    """The outputs. Where `squeeze` has taken the first axis from a batch of one example, it is put back."""
+    sizes = [None if one.indices is None else len(one.indices) for one in batches]
+    size, usual = next(((n, one.output) for n, one in zip(sizes, batches, strict=True) if n != 1), (1, None))
+
+    def restored(part: Any, like: Any = None) -> Any:
+        if not isinstance(part, Tensor):
+            return part
+        if like is None:
+            return part if part.shape[:1] == (1,) else part[None]
+        is_squeezed = part.ndim < like.ndim and like.shape[0] == size and part.numel() == like[0].numel()
+        return part.reshape(1, *like.shape[1:]) if is_squeezed else part
+
+    others = [] if usual is None else [usual]
+    pairs = zip(sizes, batches, strict=True)
+    return [nested.map_parts(restored, one.output, *others) if n == 1 else one.output for n, one in pairs]

@@ -1,6 +1,7 @@
 """Training in one line."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from purefit import distributed, optim
+from purefit._internal.autograd import without_graph
 from purefit.checkpoint import Directory, run_folder
 from purefit.compiler.determinism import deterministic_kernels
 from purefit.data import agreement, kinds
@@ -19,7 +21,7 @@ from purefit.fit.compiling import CompilePlan, PlannedStep
 from purefit.fit.evaluation import Pass
 from purefit.fit.objective import objective, placed
 from purefit.fit.result import ResumeState, Run
-from purefit.gradients import accumulate, gradient
+from purefit.gradients import accumulate, evaluated, gradient
 from purefit.loop.hooks import scores
 from purefit.loop.hooks.epochs import Best, Epochs, validation
 from purefit.loop.hooks.events import Event, Hook, PerEpoch, RunStart
@@ -144,9 +146,7 @@ def fit(
     # The hooks.
     epoch_hook = Epochs(epochs, steps=steps_per_epoch, log="epoch")
     best = Best(monitor, mode, in_memory=True) if monitor else None
-    plan = CompilePlan(
-        compile, planned, loss_fn and (lambda now, x: loss_fn(now.params, now.buffers, x, now.key))
-    )
+    plan = CompilePlan(compile, planned, loss_fn and functools.partial(_loss_of, loss_fn))
     watching: list[Hook] = [*hooks, Progress(planned)] if progress else list(hooks)
     if valid is not None:
         sources["validation"] = agreement.source(valid, **options[1])
@@ -205,6 +205,10 @@ def _require_settings(
         raise ConfigError("loss can be None only with a step of your own and no validation")
 
 
+def _loss_of(loss_fn: Callable[..., Loss], state: TrainState, batch: Any, **named: Any) -> Loss:
+    return without_graph(lambda: evaluated(loss_fn, state.params, state.buffers, batch, state.key, **named))
+
+
 def _trial_step(
     step: Step, evaluates: Callable[..., Loss] | None, deterministic: bool, accumulates: bool
 ) -> Step:
@@ -215,9 +219,8 @@ def _trial_step(
         with deterministic_kernels() if deterministic else nullcontext():
             if evaluates is not None:
                 own = distributed.without_fillers(batch[0] if accumulates else batch)[0]
-                with torch.no_grad(), suppress(Exception):  # validation's batches may have another form
-                    loss = evaluates(state.params, state.buffers, own, state.key, train=False)
-                    measured = {"val_loss": loss.value}
+                with suppress(Exception):  # validation's batches may have another form
+                    measured = {"val_loss": _loss_of(evaluates, state, own, train=False).value.detach()}
             state, logs = step(state, batch)
         return state, {**logs, **measured}
 

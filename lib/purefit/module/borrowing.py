@@ -20,13 +20,13 @@ class Loans(ExitStack):
     def extending(self) -> AbstractContextManager[None]:
         return _extended_by(self)
 
-    def begin(self, borrowed: AbstractContextManager[Any], layers: frozenset[int]) -> None:
+    def begin(self, borrowed: AbstractContextManager[Any], layers: frozenset[int]) -> Any:
         # A module that is called in a loop must not keep the weights' copies of each call. But modules
         # that share a layer must get their values back in the reverse order.
         if layers in self._latest and all(layers.isdisjoint(x) for x in self._latest if x != layers):
             self._latest[layers].close()
         self._latest[layers] = self.enter_context(ExitStack())
-        self._latest[layers].enter_context(borrowed)
+        return self._latest[layers].enter_context(borrowed)
 
 
 _extending: ContextVar[Loans | None] = ContextVar("extending", default=None)
@@ -41,9 +41,16 @@ def _extended_by(loans: Loans | None) -> Iterator[None]:
         _extending.reset(token)
 
 
-def loan(borrowed: AbstractContextManager[Any], layers: frozenset[int]) -> AbstractContextManager[Any]:
+def is_extended() -> bool:
+    return _extending.get() is not None
+
+
+@contextmanager
+def loan(borrowed: AbstractContextManager[Any], layers: frozenset[int]) -> Iterator[Any]:
     """`borrowed`, to go around a call of the module whose layers have these ids. It may outlast that call."""
     if (loans := _extending.get()) is None:
-        return borrowed
-    loans.begin(borrowed, layers)
-    return _extended_by(None)  # a model that the module itself calls is given back at once
+        with borrowed as value:
+            yield value
+    else:
+        with _extended_by(None):  # a model that the module itself calls is given back at once
+            yield loans.begin(borrowed, layers)

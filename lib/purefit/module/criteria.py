@@ -1,6 +1,5 @@
 """Criteria, `(prediction, target) -> Loss`, from a name, a function or a module, with their true weights."""
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from torch.nn import functional
 from purefit._internal import hook_tables, nested, shapes
 from purefit.errors import ConfigError, WrongTypeError
 from purefit.losses import Loss
+from purefit.module.loss_modules import LossModule
 
 CriterionSpec: TypeAlias = str | Callable[..., Any]
 
@@ -45,7 +45,8 @@ _TRIPLETS = (nn.TripletMarginLoss, nn.TripletMarginWithDistanceLoss)
 
 
 def resolve(spec: CriterionSpec, device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
-    """The module or function that `spec` stands for. A module is a copy, on `device` and in `dtype`."""
+    """The module or function that `spec` stands for. A module works on `device` and in `dtype`."""
+    is_named = isinstance(spec, str)
     spec = _named(spec) if isinstance(spec, str) else _as_module(spec)
     if isinstance(spec, type) or not callable(spec):
         raise WrongTypeError(f"a loss must be a name, a function or an instance of a module, not {spec!r}")
@@ -53,18 +54,19 @@ def resolve(spec: CriterionSpec, device: torch.device, dtype: torch.dtype) -> Ca
         return spec
     if (reduction := getattr(spec, "reduction", "mean")) in ("sum", "none"):
         raise ConfigError(f"a loss must give a mean, not reduction={reduction!r}; for a sum, return pf.Loss")
-    if trained := [name for name, parameter in spec.named_parameters() if parameter.requires_grad]:
-        raise ConfigError(
-            f"the loss's parameter {trained[0]!r} would not be trained; move it into the model, "
-            "or call requires_grad_(False) on the loss"
-        )
-    # In training mode, a network inside the loss would draw random numbers and change its statistics.
-    module = copy.deepcopy(spec).to(device, dtype).eval()
-    for part in module.modules():  # `to` leaves out tensors that are plain attributes
-        for name, x in vars(part).items():
-            if isinstance(x, Tensor):
-                setattr(part, name, x.to(device, dtype if x.is_floating_point() else x.dtype))
-    return module
+    return spec if is_named else LossModule(spec, device, dtype)
+
+
+def is_torchs(criterion: Any) -> bool:
+    """Whether it runs none of the user's code."""
+    module = settings_of(criterion)
+    is_own = type(module) in _BY_NAME.values() and not isinstance(module, nn.TripletMarginWithDistanceLoss)
+    return is_own and not any(hook_tables.of(module))
+
+
+def settings_of(criterion: Any) -> Any:
+    """What has the criterion's class and attributes."""
+    return criterion.module if isinstance(criterion, LossModule) else criterion
 
 
 def _named(name: str) -> nn.Module:
@@ -97,6 +99,8 @@ def _several(criterion: Any, role: str, given: Any, *names: str) -> Any:
 
 def measure(criterion: Any, prediction: Any, target: Any, examples: Callable[[], int]) -> Loss:
     """The criterion's mean, weighed by what it is a mean over. `examples()` serves where that is unknown."""
+    if isinstance(criterion, LossModule) and _is(criterion.module, *_BY_NAME.values()):
+        criterion = criterion.current()
     name, output = type(criterion).__name__, "the model's output"
     if _is(criterion, *_CLASSIFYING):
         return _classification(criterion, prediction, target)

@@ -1,6 +1,7 @@
 """A model as two trees and a pure function, and wrappers that make one model from another."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from purefit.errors import ConfigError, WrongTypeError
 from purefit.random import Key
 from purefit.tree import Pattern, Tree
 
-HELD = "_held_statistics"  # the keyword by which `freeze` tells a module which of its buffers are frozen
+HELD = "_held_statistics"  # the keyword by which `freeze` tells a module which of its leaves are frozen
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,7 @@ class Model:
         apply: `(params, buffers, key, /, *args, train, **kwargs) -> (output, buffers)`, a pure function.
         state_names: From a module, the path of the leaf behind each name in its `state_dict`.
         extra_state: From a module, what its layers' `get_extra_state` gave, by name. It never changes.
+        signature: From a module, that of its `forward`.
     """
 
     params: Tree = field(repr=False)
@@ -33,6 +35,7 @@ class Model:
     apply: Callable[..., tuple[Any, Tree]]
     state_names: Mapping[str, str] | None = field(default=None, repr=False)
     extra_state: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    signature: inspect.Signature | None = field(default=None, repr=False)
 
     def replace(self, **changes: Any) -> "Model":
         """A model with other values in the named fields."""
@@ -47,8 +50,8 @@ class Model:
 def freeze(model: Model, pattern: Pattern) -> Model:
     """Move the parameters that `pattern` picks (see `pf.tree.match`) to the buffers, under their paths.
 
-    Buffers that it picks stop changing. A module's norm layers among them use their running statistics, in
-    training too.
+    Buffers that it picks stop changing. A part of a module that is frozen whole stays in eval mode: it has
+    no dropout, and its norms use their running statistics.
     """
     buffers = {} if model.buffers is None else model.buffers
     if not isinstance(buffers, dict):
@@ -60,7 +63,7 @@ def freeze(model: Model, pattern: Pattern) -> Model:
     if clashes := moved.keys() & flat_buffers.keys():
         raise ConfigError(f"{sorted(clashes)} name both parameters and buffers; rename one of each")
     is_held = tree.map_with_path(lambda path, _: path in picked, buffers)
-    held = frozenset(picked - moved.keys())
+    held = frozenset(picked)
 
     def apply(params: Tree, buffers: Tree, key: Key, /, *args: Any, **kwargs: Any) -> Any:
         own = {name: buffers[name] for name in is_held}
@@ -107,4 +110,5 @@ def normalize_input(
 def floating_dtype(model: Model) -> torch.dtype:
     """The dtype that the model computes in."""
     leaves = tree.leaves((model.params, model.buffers))
-    return next((leaf.dtype for leaf in leaves if leaf.is_floating_point()), torch.get_default_dtype())
+    dtypes = (leaf.dtype.to_real() for leaf in leaves if leaf.is_floating_point() or leaf.is_complex())
+    return next(dtypes, torch.get_default_dtype())

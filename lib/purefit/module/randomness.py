@@ -1,7 +1,7 @@
-"""Making a module's random operations draw from a key.
+"""Making the random operations of a module or a loss function draw from a key.
 
 Those that are routed here give the same values eager, compiled and under `vmap`. Any other one draws from a
-global generator, which `from_module` seeds from the key. That works eager and under `pf.jit`.
+global generator, which is seeded from the key. That works eager and under `pf.jit`.
 """
 
 import itertools
@@ -9,8 +9,8 @@ import math
 import re
 import traceback
 import types
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, Token
 from typing import Any
 
@@ -20,8 +20,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from purefit import random
-from purefit._internal import autograd, seeding, torch_private
+from purefit._internal import autograd, interception, seeding, torch_private
 from purefit.errors import TransformError
+from purefit.module import writes
 from purefit.random import Key
 
 # Every name under which a draw from torch's generator reaches a mode. The routes below catch most calls.
@@ -31,9 +32,11 @@ _RANDOM = (
     r"|fractional_max_pool.*|(svd|pca)_lowrank)(_like|_)?(\..*)?"
 )
 _KEYS_AT_ONCE = 32
+_LOSS_SALT = 0x6C6F7373_6B657973  # a loss passes its key on to the model, whose draws must be others
 
 
-def _draws(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+def draws(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this call of one of torch's functions draws random numbers."""
     if name in seeding.RECURRENT:
         return seeding.drops_between_layers(args)
     if name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
@@ -52,6 +55,7 @@ class KeyedRandomness(TorchFunctionMode):
     def __init__(self, key: Key, draws: int = 0, *, refuses_others: bool = False) -> None:
         super().__init__()
         self.key, self.draws, self.refuses_others = key, draws, refuses_others
+        self.interceptor = interception.current()
         self._blocks: dict[int, Tensor] = {}
         self._tokens: list[Token[KeyedRandomness | None]] = []
 
@@ -62,6 +66,10 @@ class KeyedRandomness(TorchFunctionMode):
     def __exit__(self, *error: Any) -> None:
         _active.reset(self._tokens.pop())
         super().__exit__(*error)  # type: ignore[no-untyped-call]
+
+    def is_at_hand(self) -> bool:
+        """False inside a jitted function that was called meanwhile: its program would keep this one key."""
+        return self.interceptor is interception.current()
 
     def next_key(self) -> Key:
         """Keys are made in blocks, so that the code of equal layers differs in no constant."""
@@ -77,7 +85,7 @@ class KeyedRandomness(TorchFunctionMode):
         if name == "empty" and torch.func.debug_unwrap(self.key).ndim:
             empty = func(*args, **kwargs)  # under `vmap`, each member may fill it with its own draw
             return self.key.new_empty(empty.shape, dtype=empty.dtype, device=empty.device)
-        if (name in _COMPOSITE or name in _ROUTES) and not _may_be_recomputed():
+        if (name in _COMPOSITE or name in _ROUTES) and self.is_at_hand() and not _may_be_recomputed():
             if name in _COMPOSITE and func is _COMPOSITE[name][0]:
                 with self:  # a mode is switched off inside the functions that it handles
                     return _COMPOSITE[name][1](*args, **kwargs)
@@ -85,12 +93,40 @@ class KeyedRandomness(TorchFunctionMode):
                 result = _ROUTES[name](self.next_key, *args, **kwargs)
                 if result is not None:
                     return result
-        if self.refuses_others and _draws(name, args, kwargs):
+        if self.refuses_others and draws(name, args, kwargs):
             raise TransformError(f"{name} draws from torch's global generator; compile it with pf.jit")
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        # One mode sees every operation already, and a second would cost as much again.
+        if name in ("__get__", "__set__"):
+            writes.note_access(func, args[0], result)
+        elif name == "register_hook":
+            autograd.note_hook()
+        return result
+
+
+@contextmanager
+def following(key: Key) -> Iterator[None]:
+    """Within it, every draw follows from `key`, and the global generators stay as they were."""
+    with seeding.seeded_by_key(key) as is_seeded, KeyedRandomness(key, refuses_others=not is_seeded):
+        yield
+
+
+@contextmanager
+def in_loss(key: Key) -> Iterator[None]:
+    """`following`, around a loss function or a part of one. A loss that needs no key may be given none."""
+    if not isinstance(key, Tensor) or key.dtype != torch.int64 or key.ndim or key is _loss_key.get():
+        yield
+        return
+    token = _loss_key.set(key)
+    try:
+        with following(key ^ _LOSS_SALT):
+            yield
+    finally:
+        _loss_key.reset(token)
 
 
 _active: ContextVar[KeyedRandomness | None] = ContextVar("active", default=None)
+_loss_key: ContextVar[Key | None] = ContextVar("loss_key", default=None)
 _repeatable_hook: ContextVar[Any] = ContextVar("repeatable_hook", default=None)
 
 
@@ -118,12 +154,13 @@ def repeatable(block: Callable[..., Any]) -> Callable[..., Any]:
     if _may_be_recomputed():
         return block
     outer, runs = _active.get(), itertools.count()
-    draws = outer.draws if outer else 0
+    outer = outer if outer and outer.is_at_hand() else None
+    drawn = outer.draws if outer else 0
 
     def run(*args: Any) -> Any:
         token = _repeatable_hook.set(torch_private.saved_tensor_hook())
         try:
-            with KeyedRandomness(outer.key, draws) if next(runs) and outer else nullcontext():
+            with KeyedRandomness(outer.key, drawn) if next(runs) and outer else nullcontext():
                 return block(*args)
         finally:
             _repeatable_hook.reset(token)

@@ -1,6 +1,7 @@
 """The loss function of a model that maps inputs to targets."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -11,8 +12,8 @@ from purefit._internal import nested
 from purefit._internal.opaque import opaque
 from purefit.errors import DataError
 from purefit.losses import Loss, free_name
-from purefit.metrics import MetricSpecs, resolve
-from purefit.module import Model, as_model, borrowing, criteria, floating_dtype
+from purefit.metrics import Metric, MetricSpecs, resolve
+from purefit.module import Model, as_model, borrowing, criteria, floating_dtype, randomness
 from purefit.module.criteria import CriterionSpec
 from purefit.module.precision import Precision, with_precision
 from purefit.random import Key
@@ -89,14 +90,21 @@ def supervised(
     model = as_model(model)
     dtype, call = torch.promote_types(floating_dtype(model), torch.float32), forward(model, precision)
     criterion = criteria.resolve(loss, tree.device((model.params, model.buffers)), dtype)
-    named = resolve(metrics, criterion)
+    named = resolve(metrics, criteria.settings_of(criterion))
+
+    # Only the user's code can read the module or draw, and a small step would feel the cost of allowing it.
+    specs = metrics if isinstance(metrics, (list, tuple)) else [metrics]
+    by_name = all(isinstance(spec, str) for spec in specs)
+    may_draw = not all(isinstance(spec, (str, Metric)) for spec in specs)
 
     def loss_fn(params: Tree, buffers: Tree, batch: Any, key: Key, train: bool = True) -> Loss:
         inputs, target = inputs_and_target(batch)
+        is_torchs = criteria.is_torchs(criterion)
         with borrowing.Loans() as loans:
-            with loans.extending():
+            with nullcontext() if is_torchs and by_name else loans.extending():
                 output, buffers = call(params, buffers, inputs, key, train)
-            return measured(output, target, batch, buffers if train else None)
+            with nullcontext() if is_torchs and not may_draw else randomness.in_loss(key):
+                return measured(output, target, batch, buffers)
 
     def measured(output: Any, target: Any, batch: Any, buffers: Tree) -> Loss:
         output = nested.map_tensors(_widened, output)

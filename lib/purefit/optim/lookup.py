@@ -10,12 +10,12 @@ from purefit.optim.base import State, require_range, sampled_steps
 from purefit.tree import Tree
 
 
-def _map_rules(fn: Callable[[State], State], node: Tree) -> Tree:
+def map_rules(fn: Callable[[State], State], node: Tree) -> Tree:
     """Apply `fn` to each state that `from_rule` made, in the order in which they run."""
     if type(node) is dict:
-        return fn(node) if "hyper" in node else {name: _map_rules(fn, node[name]) for name in node}
+        return fn(node) if "hyper" in node else {name: map_rules(fn, node[name]) for name in node}
     if type(node) is tuple or type(node) is list:
-        return type(node)([_map_rules(fn, child) for child in node])
+        return type(node)([map_rules(fn, child) for child in node])
     return node
 
 
@@ -27,7 +27,7 @@ def rule_states(opt_state: Tree) -> list[State]:
         found.append(state)
         return state
 
-    _map_rules(collect, opt_state)
+    map_rules(collect, opt_state)
     return found
 
 
@@ -70,7 +70,7 @@ def with_hyperparameters(opt_state: Tree, **values: float | Tensor) -> Tree:
             hyper[name] = value.expand_as(old).clone()
         return {**state, "hyper": hyper}
 
-    changed = _map_rules(change, opt_state)
+    changed = map_rules(change, opt_state)
     if unused:
         raise ConfigError(
             f"no hyper-parameter {sorted(unused)}; there are {list(hyperparameters(opt_state))}"
@@ -101,7 +101,7 @@ def scale_learning_rates(opt_state: Tree, factor: float | Tensor) -> Tree:
             return state
         return {**state, "hyper": {**hyper, name: (hyper[name] * factor).to(hyper[name].dtype)}}
 
-    return _map_rules(change, opt_state)
+    return map_rules(change, opt_state)
 
 
 def continue_schedules(saved: Tree, fresh: Tree) -> Tree:
@@ -121,4 +121,4 @@ def continue_schedules(saved: Tree, fresh: Tree) -> Tree:
                 )
         return {**state, "samples": samples}
 
-    return _map_rules(adopt, saved)
+    return map_rules(adopt, saved)

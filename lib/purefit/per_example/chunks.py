@@ -84,6 +84,8 @@ def run(
         remaining = iter(rows)
         example = nested.map_tensors(lambda x: next(remaining)[None] if x.ndim else x, given)
         grads, loss = grad_fn(params, buffers, example, key)
+        if loss.params is not None:
+            raise ConfigError(f"the module writes to a parameter, as `max_norm` does, {_COUPLED}")
         loss = loss.as_tensors()
         counts = torch.as_tensor(loss.weight) != 0  # a mean over a row of padding alone leaves NaN
         grads = tree.map(lambda grad: torch.where(counts, grad, 0), grads)

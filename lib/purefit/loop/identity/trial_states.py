@@ -59,7 +59,7 @@ def roles(state: Tree) -> dict[str, str]:
 
 
 def is_float(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.is_floating_point()
+    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
 
 
 def _may_count(leaf: Any) -> bool:
@@ -81,6 +81,8 @@ def plan(state: Tree) -> dict[str, Kind]:
             continue
         elif role[path] == "slot":
             kinds[path] = "slot"
+        elif leaf.is_complex():
+            kinds[path] = "signed"
         elif role[path] == "params" or not leaf.equal(leaf.round()):
             kinds[path] = "positive" if (leaf > 0).all() else "signed"
     return kinds
