@@ -13,6 +13,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from purefit._internal import memory
 from purefit._internal.interception import is_free_to_read
 from purefit.errors import ConfigError, WrongTypeError
 
@@ -21,6 +22,7 @@ Shape: TypeAlias = int | Sequence[int]
 
 _MAX_ELEMENTS = 2**31 - 1
 _FEW_KEYS = 16
+_CHUNK = 2**17
 
 
 def _signed(value: int, bits: int) -> int:
@@ -95,8 +97,12 @@ def bits(key: Key, shape: Shape = ()) -> Tensor:
     size = math.prod(shape)
     if size > _MAX_ELEMENTS:
         raise ConfigError(f"one key gives at most {_MAX_ELEMENTS:,} values, not {size:,}; split the draw")
+    return _hash(key, torch.arange(size, dtype=torch.int32, device=key.device).reshape(shape))
+
+
+def _hash(key: Key, indices: Tensor) -> Tensor:
     # The key's halves enter in different rounds, so that no two keys give reorderings of one stream.
-    x = torch.arange(size, dtype=torch.int32, device=key.device).reshape(shape) ^ key.to(torch.int32)
+    x = indices ^ key.to(torch.int32)
     x = _xorshift(x, 17, 32) * _MIX32[0]
     x = (_xorshift(x, 11, 32) ^ (key >> 32).to(torch.int32)) * _MIX32[1]
     x = _xorshift(x, 15, 32) * _MIX32[2]
@@ -111,7 +117,10 @@ def _bits64(key: Key, shape: Shape) -> Tensor:
 def _unit(key: Key, shape: Shape, dtype: torch.dtype) -> Tensor:
     """Uniform in [0, 1), on the finest even grid that `dtype` holds exactly."""
     digits = 1 - round(math.log2(torch.finfo(dtype).eps))
-    raw = _bits64(key, shape) if digits > 31 else bits(key, shape)
+    return _as_unit(_bits64(key, shape) if digits > 31 else bits(key, shape), digits, dtype)
+
+
+def _as_unit(raw: Tensor, digits: int, dtype: torch.dtype) -> Tensor:
     return (raw & (2**digits - 1)).to(dtype) * 2.0**-digits
 
 
@@ -132,7 +141,23 @@ def normal(key: Key, shape: Shape = (), *, dtype: torch.dtype = torch.float32) -
 
 def bernoulli(key: Key, probability: float | Tensor, shape: Shape = ()) -> Tensor:
     """Booleans, each true with `probability`."""
-    return _unit(key, shape, torch.float32) < probability
+    size = shape if isinstance(shape, int) else math.prod(shape)
+    if isinstance(probability, Tensor) or not _CHUNK < size <= _MAX_ELEMENTS or not _is_eager_on_cpu(key):
+        return _unit(key, shape, torch.float32) < probability
+    # The hash has twenty operations. A part at a time, their results stay in the cache.
+    drawn, indices = (
+        key.new_empty(size, dtype=torch.bool),
+        torch.arange(_CHUNK, dtype=torch.int32, device="cpu"),
+    )
+    for start in range(0, size, _CHUNK):
+        part = drawn[start : start + _CHUNK]
+        torch.lt(_as_unit(_hash(key, indices[: len(part)] + start), 24, torch.float32), probability, out=part)
+    return drawn.view(shape)
+
+
+def _is_eager_on_cpu(key: Key) -> bool:
+    _check(key)
+    return memory.is_real(key) and key.is_cpu
 
 
 def permutation(key: Key, count: int) -> Tensor:
@@ -153,5 +178,7 @@ def dropout(key: Key, x: Tensor, rate: float | Tensor) -> Tensor:
         return x
     else:
         scale = 1 / (1 - rate) if rate < 1 else 1.0
-    # A product, since compiled CPU code would store a mask of booleans one at a time.
-    return x * (~bernoulli(key, rate, x.shape)).to(x.dtype) * scale
+    kept = ~bernoulli(key, rate, x.shape)
+    # Eager code keeps the mask for the backward pass, where booleans are smallest. Compiled CPU code would
+    # store those one at a time.
+    return x * (kept if memory.is_real(kept) else kept.to(x.dtype)) * scale

@@ -235,17 +235,17 @@ def test_effects_are_found_inside_a_loss_and_a_module():
             return super().forward(x)
 
     def noisy(loss_fn):
-        def loss(*args):
-            found = loss_fn(*args)
-            return found.add(random.random())
+        def grad_fn(*args):
+            grads, found = pf.gradient(lambda *args: loss_fn(*args).add(random.random()))(*args)  # likewise
+            return grads, found.add(random.random())
 
-        return pf.gradient(loss)
+        return grad_fn
 
     net = Noting(4, 4)
     net.sizes = []
     faults = Trial(*training(net, pf.optim.sgd(0.1), noisy), (X, X)).side_effects()
     assert [(fault.subject, source(fault)) for fault in faults] == [
-        ("Python's global generator", "return found.add(random.random())"),
+        ("Python's global generator", "return grads, found.add(random.random())"),
         ("Noting.sizes.0", "self.sizes.append(len(x))"),
     ]
     assert net.sizes == []

@@ -3,6 +3,7 @@ import resource
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -159,3 +160,9 @@ def test_a_kill_during_a_save_leaves_the_earlier_checkpoint(tmp_path):
 def test_an_object_is_refused_and_not_pickled(tmp_path):
     with pytest.raises(CheckpointError, match="'model', a Identity"):
         checkpoint.save(tmp_path, 1, {"model": torch.nn.Identity()})
+
+
+def test_format_2_opens_in_any_release():
+    stored = checkpoint.read(Path(__file__).parents[1] / "fixtures" / "checkpoint-v2")
+    phase = torch.tensor([1 + 2j], dtype=torch.complex128)
+    assert_identical(stored.leaves, {"backbone": torch.arange(6.0), "phase": phase})

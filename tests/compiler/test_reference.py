@@ -7,7 +7,7 @@ import torch
 
 import purefit as pf
 from purefit.compiler import inductor
-from purefit.compiler.cpu import codegen, libraries
+from purefit.compiler.cpu import codegen
 from tests.helpers import assert_close
 from tests.module.common import normal
 
@@ -52,7 +52,7 @@ def test_code_that_does_not_compile_costs_only_its_own_region(rejected, monkeypa
     generate = codegen.generate
     monkeypatch.setattr(codegen, "generate", spoilt)
     assert_close(pf.jit(fn)(X), fn(X), 1e-4)
-    verdicts = sorted(b"null" in path.read_bytes() for path in libraries._folder().glob("*.json"))  # noqa: SLF001
+    verdicts = sorted(b"null" in path.read_bytes() for path in inductor.folder().glob("*.json"))
     assert verdicts.count(True) == 1 and len(verdicts) > 1
 
 

@@ -40,6 +40,12 @@ class BackgroundSaver:
         self.wait()
         self._running = self._thread.submit(write, tree.map_with_path(self._snapshot, state))
 
+    def run(self, write: Callable[[], Any]) -> None:
+        """Have the thread call `write`, and wait. Nothing is copied, and an error still comes later."""
+        self.wait()
+        self._running = self._thread.submit(write)
+        self._running.exception()
+
     def _snapshot(self, path: str, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf.copy() if hasattr(leaf, "copy") else leaf

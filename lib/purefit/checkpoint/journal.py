@@ -2,16 +2,22 @@
 
 import time
 import warnings
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from purefit import checkpoint, distributed, tree
 from purefit._internal import files
 from purefit.checkpoint import Checkpoint, Directory, history, ownership, run_folder, store
+from purefit.checkpoint.format import Frozen
+from purefit.checkpoint.frozen import FrozenLeaves
 from purefit.checkpoint.run_folder import Record
 from purefit.tree import Tree
+
+_MOST_COPIED = 2**26  # bytes
 
 
 class Journal:
@@ -23,6 +29,8 @@ class Journal:
         self._saved_at = time.monotonic()
         self._own: list[int] = []  # the steps of the checkpoints that this run wrote, oldest first
         self._id: str | None = None
+        self._frozen = FrozenLeaves({}, ())
+        self._has_saved = False  # in this start
 
     @contextmanager
     def opened(self, *, by_hand: bool) -> Iterator[tuple[Record, Checkpoint | None]]:
@@ -45,7 +53,7 @@ class Journal:
 
             yield distributed.on_main(claim)
 
-    def begin(self, sections: Record, done: int, state: Tree) -> None:
+    def begin(self, sections: Record, done: int, state: Tree, may_be_frozen: Iterable[str]) -> None:
         """Record the run, and get ready to write after step `done`.
 
         The loop calls this once a step has worked, so a start that fails leaves the folder as it was.
@@ -58,9 +66,14 @@ class Journal:
                 self._own = []
             run_folder.replace_sections(self.folder, run_folder.LOOP_SECTIONS, sections)
             self._history = history.HistoryFile(self.folder, done)
-            self._saver.reserve(state)
+            self._frozen = FrozenLeaves(leaves := tree.flatten(state), may_be_frozen)
+            if _is_worth_copying(changing := self._without_frozen(leaves)):
+                self._saver.reserve(changing)
 
         distributed.on_main(write)
+
+    def _without_frozen(self, leaves: dict[str, Any]) -> dict[str, Any]:
+        return {path: x for path, x in leaves.items() if path not in self._frozen.values}
 
     def log(self, row: dict[str, Any] | None) -> None:
         self._saver.check()
@@ -86,13 +99,21 @@ class Journal:
             return
         rows.flush()
         extras = tree.to_device(tree.copy({**extras, ownership.RUN: self._id}), "cpu")
+        self._saver.wait()
+        is_same = self._frozen.update(leaves := tree.flatten(state)) and self._has_saved
+        values, changing, self._has_saved = self._frozen.values, self._without_frozen(leaves), False
 
-        def write(snapshot: Tree) -> None:
+        def write(snapshot: dict[str, Any]) -> None:
             files.sync(rows.path)
             if step not in self._own and step in checkpoint.steps(self.folder):
                 warnings.warn(f"{self.folder} keeps your own checkpoint of step {step}", stacklevel=1)
                 return
-            checkpoint.save(self.folder, step, snapshot, extras=extras)
+            earlier = max((one for one in self._own if one < step), default=None)
+            frozen = Frozen(
+                values, None if earlier is None else store.folder_of(self.folder, earlier), is_same
+            )
+            checkpoint.save(self.folder, step, snapshot | values, extras=extras, frozen=frozen)
+            self._has_saved = True
             self._own = sorted({*self._own, step})
             for old in [one for one in self._own if one <= step][: -self._keep]:
                 if old not in kept:
@@ -100,11 +121,17 @@ class Journal:
                     ownership.remove_if_own(self.folder, old, self._id)
 
         if now:
-            self._saver.wait()
-            write(state)
+            write(changing)
+        elif _is_worth_copying(changing):
+            self._saver.start(changing, write)
         else:
-            self._saver.start(state, write)
+            self._saver.run(lambda: write(changing))
         self._saved_at = time.monotonic()
 
     def wait(self) -> None:
         distributed.on_main(self._saver.wait)
+
+
+def _is_worth_copying(leaves: dict[str, Any]) -> bool:
+    """Whether training should go on while a copy is written. In a large state's own memory, it should not."""
+    return sum(x.nbytes for x in leaves.values() if isinstance(x, Tensor) and x.is_cpu) <= _MOST_COPIED

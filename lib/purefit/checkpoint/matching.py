@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from purefit import tree
+from purefit._internal import memory
+from purefit.checkpoint import migration
 from purefit.errors import CheckpointError
 from purefit.tree import Tree
 
 
 def fill(like: Tree, stored: dict[str, Any], *, partial: bool = False, source: str) -> Tree:
     """`like` with the stored value at each path. With `partial`, further stored leaves are passed over."""
-    wanted = tree.flatten(like).keys()
+    leaves = tree.flatten(like)
+    wanted, stored = leaves.keys(), migration.with_remainders(stored, leaves)
     require_fit(source, wanted - stored.keys(), () if partial else stored.keys() - wanted)
 
     def convert(path: str, model: Any) -> Any:
@@ -23,7 +26,10 @@ def fill(like: Tree, stored: dict[str, Any], *, partial: bool = False, source: s
             raise CheckpointError(f"{path!r} is {_form(value)} in {source}, but {_form(model)} in the tree")
         if isinstance(model, Tensor):
             # Strides decide which kernel runs, so an exact resume needs those of the original too.
-            return torch.empty_like(model, device="cpu" if model.is_meta else model.device).copy_(value)
+            filled = memory.moved(value, torch.empty_like(model, device="cpu") if model.is_meta else model)
+            return (
+                memory.clone(model.detach()) if memory.same_bits(filled, model) else filled
+            )  # frozen weights
         if isinstance(model, (np.ndarray, np.generic)):
             return value.numpy().copy() if isinstance(model, np.ndarray) else value.numpy()[()]
         return value

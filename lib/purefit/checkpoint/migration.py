@@ -1,6 +1,19 @@
-"""The loop's part of a checkpoint's extras, from any release, in today's form."""
+"""What a checkpoint of any release holds, in today's form."""
 
+import re
 from typing import Any
+
+import torch
+
+
+def with_remainders(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+    """Up to 0.3.0, a step kept no remainder for a 16-bit parameter. Those that are `wanted` begin at zero."""
+    missing = [
+        path for path in wanted.keys() - stored.keys() if re.search(r"opt_state\..*\bremainder\b", path)
+    ]
+    return stored | {
+        path: torch.zeros(wanted[path].shape, dtype=torch.float32, device="cpu") for path in missing
+    }
 
 
 def loop_extras(extras: Any) -> dict[str, Any]:

@@ -48,11 +48,19 @@ def steps(directory: Directory) -> list[int]:
     return sorted(int(match[1]) for match in found if match)
 
 
-def save(directory: Directory, step: SupportsIndex, tree: Tree, *, extras: Any = None) -> Path:
+def save(
+    directory: Directory,
+    step: SupportsIndex,
+    tree: Tree,
+    *,
+    extras: Any = None,
+    frozen: format.Frozen | None = None,
+) -> Path:
     """Write `tree` as the checkpoint of `step`, whole or not at all, and return its folder.
 
     A whole checkpoint is never replaced: saving other values under its step is an error. `extras` is
-    plain data, which `read` gives back and `restore` ignores.
+    plain data, which `read` gives back and `restore` ignores. By `frozen`, a run shares its frozen weights
+    among its checkpoints.
     """
     step = step.__index__()
     if step < 0:
@@ -65,7 +73,7 @@ def save(directory: Directory, step: SupportsIndex, tree: Tree, *, extras: Any =
                 if not leftover.is_symlink():
                     shutil.rmtree(leftover)
             partial.mkdir(parents=True)
-            format.write(partial, step, flatten(tree), extras)
+            format.write(partial, step, flatten(tree), extras, frozen or format.Frozen())
             _publish(partial, folder)
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"cannot save checkpoint {folder}: {error}") from error
@@ -91,8 +99,7 @@ def _publish(partial: Path, folder: Path) -> None:
 def _is_only_ours(folder: Path) -> bool:
     if folder.is_symlink() or not folder.is_dir():
         return False
-    names = (format.MANIFEST, format.TENSORS, format.SUMS)
-    return all(path.name in names and not path.is_symlink() for path in folder.iterdir())
+    return all(path.name in format.NAMES and not path.is_symlink() for path in folder.iterdir())
 
 
 def is_removable(directory: Directory, step: int) -> bool:

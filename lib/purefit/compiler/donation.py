@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from purefit import tree
-from purefit._internal import torch_private
+from purefit._internal import memory, torch_private
 from purefit.compiler import arguments
 from purefit.errors import ConfigError, DonatedError
 from purefit.tree import Tree
@@ -115,7 +115,7 @@ def _claim(leaf: Tensor, writes: dict[int, int]) -> Tensor:
     if isinstance(leaf, _Donated):
         raise DonatedError(_USED_AFTER_DONATION)
     if not hasattr(leaf, _REUSABLE) or id(leaf) in writes or not torch_private.is_sole_owner(leaf):
-        leaf = leaf.detach().clone()
+        leaf = memory.clone(leaf.detach())
     writes[id(leaf)] = torch_private.write_count(leaf)
     return leaf
 

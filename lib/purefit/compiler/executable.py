@@ -7,13 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph
 
+from purefit._internal import memory
 from purefit.compiler import graphs, lowering, running
 from purefit.compiler.cuda import replay
 from purefit.compiler.layouts import layout
 from purefit.compiler.program import Program
 from purefit.compiler.tape import Tape
 from purefit.errors import TransformError
+
+_LARGE_BYTES = 2**16
 
 
 class Executable:
@@ -25,6 +29,7 @@ class Executable:
         self._run = running.as_function(self.plan)
         if options.generates_code and replay.suits(self.plan):
             self._run = replay.Replayed(self._run, graphs.outputs_of(program.graph).written)
+        self._run = _keeping_shared(self._run, program.graph)
         self.tapes: list[Tape] = []  # those of `scan` that are not in use
 
     def inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -50,6 +55,22 @@ class Executable:
     def backward(self) -> Callable[[list[Tensor]], list[Tensor]]:
         assert self.program.backward is not None
         return running.as_function(lowering.lower(self.program.backward.graph, self._options, self._known))
+
+
+def _keeping_shared(run: replay.Run, graph: Graph) -> replay.Run:
+    """`run`, which makes no copy of a large input that shares its memory, as a frozen weight does."""
+    written = set(graphs.outputs_of(graph).written)
+    sizes = enumerate(layout(node).nbytes for node in graphs.inputs_of(graph))
+    read = [index for index, size in sizes if size >= _LARGE_BYTES and index not in written]
+
+    def keeping(inputs: list[Tensor]) -> list[Tensor]:
+        given = list(inputs)
+        for index in read:
+            given[index] = memory.for_reading(inputs[index])
+        originals = {id(given[index]): inputs[index] for index in read}
+        return [originals.get(id(x), x) for x in run(given)]
+
+    return keeping if read else run
 
 
 def without_autograd(run: Callable[[list[Tensor]], Any], inputs: list[Tensor]) -> Any:

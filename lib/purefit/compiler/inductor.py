@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from purefit._internal import torch_private
-from purefit.compiler import graphs, reference
+from purefit.compiler import graphs, interpreting, reference
 from purefit.compiler.layouts import layout
 
 aten = torch.ops.aten
@@ -38,7 +38,7 @@ def source(
     from torch.fx.experimental.proxy_tensor import make_fx
 
     outputs = [layout(node) for node in graphs.outputs_of(graph).results]
-    module = reference.as_module(graph)
+    module = interpreting.as_module(graph)
 
     def typed(*tensors: Tensor) -> list[Tensor]:
         return [x.to(wanted.dtype) for x, wanted in zip(module(*tensors), outputs, strict=True)]

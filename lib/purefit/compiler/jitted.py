@@ -115,6 +115,11 @@ class Jitted:
                 )
             return self._run(self._main, args, kwargs)
 
+    def overwrite(self, state: Tree, *args: Any) -> Any:
+        """What a donating function gives beside its state, for a caller who alone holds that state."""
+        with self.kernels():
+            return self._run(self._main, (state, *args), {}) if _may_compile() else self.whole(state, *args)
+
     def scan(self, state: Tree, batches: Any) -> tuple[Tree, Any]:
         """See `pf.scan`."""
         if not _may_compile():
@@ -141,7 +146,8 @@ class Jitted:
             return result
         # A step reads its state for the last time in the update, which may therefore write over it.
         is_whole = dispatcher is self._main
-        spent = args[0] if is_whole and self.donates and isinstance(self.fn, TrainStep) else None
+        is_step = isinstance(getattr(self.fn, "__self__", self.fn), TrainStep)
+        spent = args[0] if is_whole and self.donates and is_step else None
         has_parts = is_whole or result.obstacle is None
         try:
             with interception.intercepted_by(_Parts(self, spent) if has_parts else None):

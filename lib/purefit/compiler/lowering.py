@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from purefit._internal import heap, torch_private
-from purefit.compiler import graphs, operators, reference, regions
+from purefit.compiler import graphs, interpreting, operators, reference, regions
 from purefit.compiler.cpu import cache, libraries
 from purefit.compiler.cuda import kernels as cuda_kernels
 from purefit.compiler.layouts import Layout, layout
@@ -80,7 +80,7 @@ def _kernels(regions: dict[str, Graph], device: torch.device) -> Mapping[str, An
 
 def _is_operator(node: Node) -> bool:
     """Not one of our own Python functions, and not an LSTM, which Inductor would have to call itself."""
-    return bool(operators.name_of(node)) and reference.callable_for(node) is node.target
+    return bool(operators.name_of(node)) and interpreting.callable_for(node) is node.target
 
 
 def _is_single(region: Region) -> bool:
@@ -93,7 +93,7 @@ def _device(region: Region) -> torch.device:
 
 
 def _as_aten(region: Region) -> Callable[..., Any]:
-    return reference.as_module(region.graph).forward
+    return interpreting.as_function(region.graph)
 
 
 class _Deferred:
@@ -110,7 +110,7 @@ class _Deferred:
         return self._code(*inputs)
 
     def _compile(self, inputs: Sequence[Tensor]) -> Callable[..., Any]:
-        module, backend = reference.as_module(self._graph), self._options.backend
+        module, backend = interpreting.as_module(self._graph), self._options.backend
         if callable(backend):
             return backend(module, list(inputs))
         cache.prepare(for_cpu=self._options.generates_code and self._device.type == "cpu")
@@ -128,7 +128,7 @@ class _Deferred:
                     return compiled
                 _log.info("Generated code disagrees with ATen on:\n%s", graphs.describe(self._graph))
             except Exception as error:
-                reference.results_of(module, self._graph, inputs)  # if the inputs are at fault, this raises
+                module(*reference.writable(self._graph, inputs))  # if the inputs are at fault, this raises
                 _log.warning("A region runs as ATen, since torch.compile fails on it: %r", error)
         return module.forward
 

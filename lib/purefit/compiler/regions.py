@@ -103,7 +103,10 @@ def _producer(node: Node) -> Node:
 
 
 def _recomputed(graph: Graph, fused: set[Node]) -> set[Node]:
-    """What follows from single numbers alone, as a dropout mask does. Each reader computes it for itself."""
+    """What follows from single numbers alone, as a dropout mask does. Each reader computes it for itself.
+
+    So it does a stored tensor times a number, such as a scaled gradient, or both would be in memory at once.
+    """
     reading = [
         node for node in graph.nodes if node not in fused and (_is_operation(node) or node.target is take)
     ]
@@ -113,7 +116,11 @@ def _recomputed(graph: Graph, fused: set[Node]) -> set[Node]:
         if node in fused and node not in stored and not operators.is_reduction(node):
             others = [x for x in node.all_input_nodes if _producer(x) not in found]
             is_large = isinstance(layout(node), Layout) and layout(node).numel > _SCALAR_SIZE
-            if not others or (is_large and all(layout(x).numel == 1 for x in others)):
+            tensors = [x for x in others if layout(x).numel != 1]
+            is_scaled = operators.name_of(node) == "mul" and len(others) == 2 and len(tensors) == 1
+            if not others or (
+                is_large and (not tensors or (is_scaled and _producer(tensors[0]) not in fused))
+            ):
                 found.add(node)
     return found
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from purefit.compiler import graphs, operators, reference
+from purefit.compiler import graphs, interpreting, operators
 from purefit.compiler.cpu.libraries import Kernel
 from purefit.compiler.graphs import base_of
 from purefit.compiler.layouts import Layout, layout
@@ -108,7 +108,7 @@ class _Writer:
 
     def _call(self, node: Node) -> list[Node]:
         arguments = [*map(self._text, node.args), *(f"{k}={self._text(x)}" for k, x in node.kwargs.items())]
-        call = f"{self._constant(reference.callable_for(node))}({', '.join(arguments)})"
+        call = f"{self._constant(interpreting.callable_for(node))}({', '.join(arguments)})"
         if operators.is_item(node):
             call = f"{arguments[0]}[{arguments[1]}]"
         self.lines.append(f"{self._variables[node]} = {call}")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from purefit.compiler import graphs, lowering, operators, reference
+from purefit.compiler import graphs, interpreting, lowering, operators
 from purefit.compiler.cpu import libraries
 from purefit.compiler.graphs import base_of
 from purefit.compiler.layouts import Layout, layout
@@ -27,7 +27,9 @@ _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")  # they can write into a given ten
 def suits(plan: Plan) -> bool:
     kernels = all(isinstance(code, libraries.Kernel) for code in plan.code.values())
     calls = [step for step in plan.steps if isinstance(step, Node) and not operators.is_item(step)]
-    plain = all(operators.name_of(x) and layout(x) and reference.callable_for(x) is x.target for x in calls)
+    plain = all(
+        operators.name_of(x) and layout(x) and interpreting.callable_for(x) is x.target for x in calls
+    )
     return bool(plan.code) and kernels and plain and lowering.is_small(plan.graph)
 
 
@@ -96,7 +98,7 @@ class Tape:
         if operators.is_item(node):
             return
         args, kwargs = graphs.arguments_with(node, self._tensor)
-        call = functools.partial(reference.callable_for(node), *args, **kwargs)
+        call = functools.partial(interpreting.callable_for(node), *args, **kwargs)
         if (name := operators.name_of(node)) in _PRODUCTS:
             self._calls.append(
                 functools.partial(getattr(torch, name), *args, **kwargs, out=self._tensor(node))

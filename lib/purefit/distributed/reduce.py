@@ -130,8 +130,9 @@ def _on_any_rank(flags: Tree) -> Tree:
     leaves, structure = optree.tree_flatten(flags)
     if leaves:
         votes = torch.tensor(leaves, dtype=torch.uint8, device="cpu")
-        distributed.all_reduce(votes, distributed.ReduceOp.MAX, group_for(votes))
-        leaves = votes.tolist()
+        everyones = [torch.empty_like(votes) for _ in range(world().size)]
+        distributed.all_gather(everyones, votes, group_for(votes))
+        leaves = torch.stack(everyones).any(0).tolist()
     return structure.unflatten(leaves)
 
 

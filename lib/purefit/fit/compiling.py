@@ -1,5 +1,6 @@
 """Whether `fit` compiles its step. It is decided from the planned work, and kept with the run."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -13,9 +14,11 @@ from purefit.compiler import scanning
 from purefit.compiler.determinism import deterministic_kernels
 from purefit.compiler.jitted import Jitted
 from purefit.compiler.lowering import Options
+from purefit.compiler.overwriting import Overwriting
 from purefit.gradients import GradFn
 from purefit.loop.hooks.events import Event
-from purefit.step import Step, TrainState
+from purefit.step import TrainState, TrainStep
+from purefit.tree import Tree
 
 _TRIAL_STEPS = 4  # eager, so that the usual shape shows itself
 
@@ -89,30 +92,56 @@ class CompilePlan:
         return counter.get_total_flops()
 
 
+def in_place(step: TrainStep) -> TrainStep:
+    """The eager step that writes its update over the parameters and optimizer state that it is given."""
+    return dataclasses.replace(step, descend=Overwriting(step.descend))
+
+
 class PlannedStep:
     """A step that runs under `pf.jit` on the batches that its plan names, and eagerly on any other.
 
     With `accumulates`, each batch is a list of micro-batches. `grad_fn` serves hooks that ask for gradients.
+
+    Attributes:
+        eager: The step as it runs without `pf.jit`.
+        overwrites: It writes over the state that it is given. Only a `TrainStep` can.
     """
 
     def __init__(
-        self, step: Step, plan: CompilePlan, grad_fn: GradFn | None, *, deterministic: bool, accumulates: bool
+        self,
+        step: Any,
+        plan: CompilePlan,
+        grad_fn: GradFn | None,
+        *,
+        deterministic: bool,
+        accumulates: bool,
+        overwrites: bool,
     ) -> None:
-        self._step, self._plan, self.grad_fn, self._accumulates = step, plan, grad_fn, accumulates
-        self._jitted = Jitted(step, False, Options(deterministic=deterministic))
+        self._plan, self.grad_fn, self._accumulates, self.overwrites = plan, grad_fn, accumulates, overwrites
+        self.eager: Any = in_place(step) if overwrites else step
+        options = Options(deterministic=deterministic)
+        self._jitted = Jitted(step.with_gradients if overwrites else step, overwrites, options)
         self._kernels = deterministic_kernels if deterministic else nullcontext
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
+        return self.with_gradients(state, batch)[:2]
+
+    def with_gradients(self, state: TrainState, batch: Any) -> tuple[TrainState, Any, Tree]:
+        """If it `overwrites`, also the gradient, which could not be computed again from the old state."""
         own, _ = distributed.without_fillers(batch)
         parts = own if self._accumulates else [own]
         plan = self._plan.after(state, parts)
-        if self._compiles(plan, parts):
-            result = self._jitted(state, batch)
-        else:
+        if not self._compiles(plan, parts):
             with self._kernels():
-                result = self._step(state, batch)
+                result = (
+                    self.eager.with_gradients(state, batch) if self.overwrites else self.eager(state, batch)
+                )
+        elif self.overwrites:
+            result = state, *self._jitted.overwrite(state, batch)
+        else:
+            result = self._jitted(state, batch)
         self._keep(plan)  # only now: if the step fails, it will be taken again
-        return result
+        return result[0], result[1], result[2] if self.overwrites else None
 
     def scan(self, state: TrainState, batches: Any) -> tuple[TrainState, Any]:
         if not (plan := self._plan.state)["decided"]:
@@ -122,7 +151,7 @@ class PlannedStep:
             self._keep(plan)
             return result
         with self._kernels():
-            return scanning.loop(self._step, state, batches)
+            return scanning.loop(self.eager, state, batches)
 
     def _keep(self, plan: dict[str, Any]) -> None:
         self._plan.state = {**plan, "obstacle": True} if self._jitted.obstacle else plan

@@ -1,16 +1,16 @@
 """What `fit` returns, and how a later `fit` goes on from it."""
 
+import functools
 import math
-import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
 
-from purefit import checkpoint, distributed, optim, tree
-from purefit.checkpoint import Directory
+from purefit import checkpoint, optim, tree
 from purefit.data.source import Position
-from purefit.errors import CheckpointError, ConfigError
+from purefit.errors import ConfigError
 from purefit.loop.hooks.epochs import Best, Epochs
 from purefit.loop.hooks.events import Row, RunStart
 from purefit.module import Model
@@ -35,16 +35,20 @@ class Run:
         history: A row for each epoch: `epoch`, `step`, `time` in seconds, `loss`, the metrics, their `val_`
             twins and `learning_rate`; and `nonfinite`, the number of skipped updates, if there were any.
         state: The last state, from which a hand-composed step can go on.
-        best_state: That of the epoch with the best `monitor`, or `None` if every score was NaN.
         compiled: Whether the whole step ran compiled on the usual batches.
     """
 
     model: Model
     history: list[Row]
     state: TrainState = field(repr=False)
-    best_state: TrainState | None = field(repr=False)
     compiled: bool
     resume_state: ResumeState = field(repr=False)
+    _read_best: Callable[[TrainState], TrainState] | None = field(repr=False)
+
+    @functools.cached_property
+    def best_state(self) -> TrainState | None:
+        """That of the epoch with the best `monitor`, or `None` if every score was NaN."""
+        return self._read_best(self.state) if self._read_best else None
 
 
 def continued(
@@ -72,14 +76,3 @@ def continued(
     changed = {name: x for name, x in settings.items() if x.tolist() != resumed.first_settings[name].tolist()}
     opt_state = optim.continue_schedules(state.opt_state, fresh.opt_state)
     return state.replace(opt_state=optim.with_hyperparameters(opt_state, **changed))
-
-
-def best_state(best: Best | None, last: TrainState, run_dir: Directory | None) -> TrainState | None:
-    """From memory or, after a resume, from its checkpoint."""
-    if best is None or best.state is not None or (step := best.step) is None or run_dir is None:
-        return best.state if best else None
-    try:
-        return distributed.on_main(lambda: checkpoint.read(run_dir, step)).fill(last)
-    except CheckpointError as error:
-        warnings.warn(f"the best state is lost: {error}", stacklevel=3)
-        return None

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -10,17 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from purefit import distributed, optim
+from purefit import distributed, optim, tree
 from purefit._internal.autograd import without_graph
 from purefit.checkpoint import Directory, run_folder
 from purefit.compiler.determinism import deterministic_kernels
 from purefit.data import agreement, kinds
 from purefit.errors import ConfigError, RunFolderError, WrongTypeError, require_count
 from purefit.fit import result
+from purefit.fit.best import Parking, reader
 from purefit.fit.compiling import CompilePlan, PlannedStep
 from purefit.fit.evaluation import Pass
 from purefit.fit.objective import objective, placed
 from purefit.fit.result import ResumeState, Run
+from purefit.fit.watching import Originals
 from purefit.gradients import accumulate, evaluated, gradient
 from purefit.loop.hooks import scores
 from purefit.loop.hooks.epochs import Best, Epochs, validation
@@ -31,9 +34,12 @@ from purefit.loop.identity.descriptions import describe_fit
 from purefit.loop.train import train
 from purefit.losses import Loss
 from purefit.metrics import MetricSpecs
-from purefit.module import Model, trainable_parameters
+from purefit.module import Model, as_model, trainable_parameters
 from purefit.module.precision import Precision
 from purefit.step import Step, TrainState, init_state, make_train_step
+from purefit.tree import Tree
+
+_LARGE = 2**21  # parameters. With fewer, spare copies of the state cost less than the means to avoid them.
 
 
 def fit(
@@ -121,12 +127,15 @@ def fit(
     }
 
     # The step and its first state.
+    given = model, optimizer, as_model(model)
     optimizer = optim.resolve(
         optimizer, trainable_parameters(model) if isinstance(model, nn.Module) else None
     )
-    model, accumulates, is_own_step = placed(model, device), micro_batches > 1, step is not None
+    model, accumulates, is_own_step = placed(given[2], device), micro_batches > 1, step is not None
     state = init_state(model.params, optimizer, seed, model.buffers)
-    settings = optim.hyperparameters(state.opt_state)
+    is_large = tree.count(state.params) >= _LARGE
+    state = state.replace(opt_state=_sharing_zeros(state.opt_state)) if is_large else state
+    settings = tree.copy(optim.hyperparameters(state.opt_state))
     loss_fn: Any = None
     grad_fn: Any = None
     if loss is not None:
@@ -148,6 +157,9 @@ def fit(
     best = Best(monitor, mode, in_memory=True) if monitor else None
     plan = CompilePlan(compile, planned, loss_fn and functools.partial(_loss_of, loss_fn))
     watching: list[Hook] = [*hooks, Progress(planned)] if progress else list(hooks)
+    if hooks:
+        originals = Originals(*given)
+        watching.append(PerEpoch(originals) if all(isinstance(x, PerEpoch) for x in hooks) else originals)
     if valid is not None:
         sources["validation"] = agreement.source(valid, **options[1])
         validating = Pass(sources["validation"], valid_steps, watching, "valid", deterministic).checked()
@@ -157,16 +169,27 @@ def fit(
     if resume is not None:
         state = result.continued(resume, state, epoch_hook, best, steps, source.per_epoch)
 
-    tried = _trial_step(step, loss_fn if valid is not None else None, deterministic, accumulates)
+    start = int(resume.history[-1]["step"]) if resume else 0
+    if best is not None:
+        parking = PerEpoch(Parking(best, math.inf if run_dir is None else start))
+        watching += [best, parking] if is_large else [best]
+
+    overwrites = is_large and not is_own_step
+    planned_step = PlannedStep(
+        step, plan, grad_fn, deterministic=deterministic, accumulates=accumulates, overwrites=overwrites
+    )
+    tried = _trial_step(
+        planned_step.eager, loss_fn if valid is not None else None, deterministic, accumulates
+    )
     states = train(
-        PlannedStep(step, plan, grad_fn, deterministic=deterministic, accumulates=accumulates),
+        planned_step,
         state,
         source,
         steps,
         run_dir,
-        hooks=[epoch_hook, PerEpoch(plan), *watching, *([best] if best else [])],
+        hooks=[epoch_hook, PerEpoch(plan), *watching],
         micro_batches=micro_batches if accumulates else None,
-        start=int(resume.history[-1]["step"]) if resume else 0,
+        start=start,
         position=epoch_hook.position if resume else None,
         save_every=save_every,
         save_minutes=save_minutes,
@@ -175,20 +198,22 @@ def fit(
         overwrite=overwrite,
         probe=probe and Probe(tried, planned, sources),
         max_nonfinite=max_nonfinite,
-        scan=not is_own_step,
+        scan=not (is_own_step or is_large),
     )
+    del state, given  # or the first one would stay in memory to the end
     [(state, _)] = collections.deque(states, maxlen=1)
 
     if epochs is not None and (had := len(epoch_hook.history)) > epochs:
         raise RunFolderError(
             f"the run in {run_dir} has had {had} epochs, more than {epochs}. {run_folder.WAYS_ON}"
         )
-    best_state = result.best_state(best, state, run_dir)
-    if (chosen := best_state if restore_best else state) is None:
+    read_best = reader(best, run_dir)
+    weights = {"params": state.params, "buffers": state.buffers}
+    if restore_best and read_best is None:
         raise ConfigError(f"there is no best state to restore: {monitor} was never a number, or it is lost")
-    trained = model.replace(params=chosen.params, buffers=chosen.buffers)
+    trained = model.replace(**(read_best(weights) if restore_best and read_best else weights))
     resume_state = ResumeState(epoch_hook.position, source.per_epoch, settings, best.step if best else None)
-    return Run(trained, epoch_hook.history, state, best_state, plan.is_compiled, resume_state)
+    return Run(trained, epoch_hook.history, state, plan.is_compiled, resume_state, read_best)
 
 
 def _require_settings(
@@ -203,6 +228,17 @@ def _require_settings(
         raise WrongTypeError("resume takes the Run that fit returned. To go on from a folder, pass run_dir")
     if needs_loss:
         raise ConfigError("loss can be None only with a step of your own and no validation")
+
+
+def _sharing_zeros(opt_state: Tree) -> Tree:
+    """Equal slots as copies of one, so that the first state takes little memory beside a trial step's."""
+    first: dict[Any, Any] = {}
+
+    def shared(x: Any) -> Any:
+        is_zero = isinstance(x, torch.Tensor) and x.ndim and not x.any()
+        return tree.copy(first.setdefault((x.shape, x.stride(), x.dtype, x.device), x)) if is_zero else x
+
+    return tree.map(shared, opt_state)
 
 
 def _loss_of(loss_fn: Callable[..., Loss], state: TrainState, batch: Any, **named: Any) -> Loss:

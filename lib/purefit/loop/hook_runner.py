@@ -2,12 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Any
 
-from purefit import distributed
+from purefit import distributed, tree
 from purefit.checkpoint import history
 from purefit.data.feed import Item
 from purefit.errors import ConfigError, WrongTypeError
@@ -48,6 +48,7 @@ class HookRunner:
         self._hooks[:0] = [Epochs(save=False)] if self._hooks and not given else []
         self.epochs = next((hook for hook in self._hooks if isinstance(hook, Epochs)), None)
         self._of_batches = [hook for hook in self._hooks if not isinstance(hook, (PerEpoch, Epochs, Best))]
+        self._may_scan = all(hasattr(hook, "after_scan") for hook in self._of_batches)
         self._inner: list[Any] = [hook.hook if isinstance(hook, PerEpoch) else hook for hook in self._hooks]
         self._stateful: dict[str, Any] = {}
         for hook in self._inner:
@@ -101,31 +102,38 @@ class HookRunner:
         """Take step `number`. Gives the state, the logs and, after an epoch, what the hooks measured."""
         if (epochs := self.epochs) is None:
             return *step(state, item.batch), None
-        epoch, before = len(epochs.history) + 1, state
+        epoch = len(epochs.history) + 1
         if self._of_batches:
             notify(self._of_batches, BatchStart("train", epoch, number, item.batch))
-        state, logs = step(state, item.batch)
+        state, logs, gradients = _with_gradients(step, state, item.batch)
 
         self.is_consistent = False
         epochs.add(logs, item)
+        overwrites = getattr(step, "overwrites", False)
         if self._of_batches:
-            grad_fn = getattr(inspect.unwrap(step), "grad_fn", None)
-            gradients = grad_fn and functools.partial(step_gradients, grad_fn, before, item.batch)
             event = BatchEnd("train", epoch, number, without_sums(logs), state, gradients)
-            state, _ = self._consult(self._of_batches, event)
+            state, _ = self._consult(self._of_batches, event, overwrites and not self._may_scan)
+            del event
+        del gradients  # or they would take memory during validation
         measured = None
         if closes := self._stopped or epochs.is_over(number, item) or number == self._last_step:
             epochs.history.append(row := epochs.row(number))
             state, measured = self._consult(
-                self._hooks, EpochEnd("train", epoch, row, tuple(epochs.history), state)
+                self._hooks, EpochEnd("train", epoch, row, tuple(epochs.history), state), overwrites
             )
             epochs.start()
             self._has_epoch_started = False
         self.save_now, self.is_consistent = closes and (epochs.save or number in self.kept_steps), True
         return state, logs, measured
 
-    def _consult(self, hooks: Sequence[Hook], event: BatchEnd | EpochEnd) -> tuple[Tree, dict[str, float]]:
-        """The state that the hooks leave, and the values that they add. Each sees the earlier ones'."""
+    def _consult(
+        self, hooks: Sequence[Hook], event: BatchEnd | EpochEnd, copies: bool
+    ) -> tuple[Tree, dict[str, float]]:
+        """The state that the hooks leave, and the values that they add. Each sees the earlier ones'.
+
+        With `copies`, the hooks and the next step each get a copy. It takes memory only if a hook keeps it.
+        """
+        event = replace(event, state=tree.copy(event.state)) if copies else event
         added: dict[str, float] = {}
         for hook in hooks:
             answer = hook(event)
@@ -137,7 +145,7 @@ class HookRunner:
                 self.epochs.add_values(answer)
                 added |= answer
         self._stopped = bool(distributed.maximum(self._stopped))  # one rank may be alone in asking
-        return event.state, added
+        return tree.copy(event.state) if copies else event.state, added
 
     def history_row(self, number: int, logs: Any, measured: dict[str, float] | None) -> dict[str, Any] | None:
         """What the run folder's history gains for a step."""
@@ -149,15 +157,23 @@ class HookRunner:
         """How many steps may be taken without showing any hook a batch."""
         if self.epochs is None or self.epochs.log != "epoch":
             return 0
-        return (
-            self.epochs.steps_to_scan(done) if all(hasattr(x, "after_scan") for x in self._of_batches) else 0
-        )
+        return self.epochs.steps_to_scan(done) if self._may_scan else 0
 
     def after_scan(self, done: int, logs: Any) -> None:
         self.is_consistent = False
         for hook in (self.epochs, *self._of_batches):
             hook.after_scan(done, logs)  # type: ignore[union-attr]
         self.is_consistent = True
+
+
+def _with_gradients(step: Any, state: Tree, batch: Any) -> tuple[Tree, Any, Callable[[], Tree] | None]:
+    """The step's results, and a function that gives the gradient of its mean loss."""
+    if getattr(step, "overwrites", False):
+        new_state, logs, sums = step.with_gradients(state, batch)
+        return new_state, logs, lambda: tree.map(logs["sums"].per_weight, sums)
+    grad_fn = getattr(inspect.unwrap(step), "grad_fn", None)
+    new_state, logs = step(state, batch)
+    return new_state, logs, grad_fn and functools.partial(step_gradients, grad_fn, state, batch)
 
 
 def without_sums(logs: Any) -> Any:

@@ -169,7 +169,8 @@ def open_run(
     identity = Identity(journal.folder, record, described, state)
     start = Start(state, reader.start, {}, identity, journal)
     if saved is not None:
-        start.state, start.done = identity.restored(saved), saved.step
+        identity.restored(saved)  # for its refusals alone: the trials need the memory first
+        start.done = saved.step
         extras = migration.loop_extras(saved.extras) if run_folder.is_loops(saved.extras) else {}
         start.extras = {"logs": None, **extras}
         if reader.steps is not None and saved.step > reader.steps:
@@ -179,4 +180,6 @@ def open_run(
             )
     first_batch: Callable[[], Any] = functools.partial(reader.first_batch, start.position, tree.device(state))
     identity.compare(probe, first_batch, saved)
+    start.state = state if saved is None else identity.restored(saved)
+    identity.release()
     return start

@@ -22,6 +22,7 @@ from purefit.data.source import Position
 from purefit.loop import guards, resuming
 from purefit.loop.hook_runner import HookRunner, without_sums
 from purefit.loop.identity.comparison import Probe
+from purefit.loop.identity.trial_states import buffer_paths
 from purefit.loop.scanner import Scanner
 from purefit.loop.signals import StopRequests
 from purefit.loop.skips import SkipWatch
@@ -152,7 +153,7 @@ class Runner:
 
     def _begin(self, start: resuming.Start, state: Tree, *, trains: bool) -> None:
         if self.journal is not None and start.identity is not None:
-            self.journal.begin(start.identity.sections(trains=trains), start.done, state)
+            self.journal.begin(start.identity.sections(trains=trains), start.done, state, buffer_paths(state))
 
     def _next(self, items: Iterator[Item], done: int) -> Item | None:
         if self._is_last(done):

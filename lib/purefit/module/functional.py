@@ -44,7 +44,7 @@ def from_module(module: nn.Module) -> Model:
     """
     if not isinstance(module, nn.Module):
         raise WrongTypeError(f"expected an nn.Module or a pf.Model, not {type(module).__name__}")
-    inner = _unwrapped(module)
+    inner = unwrapped(module)
     named: Leaves = {**dict(inner.named_parameters()), **dict(inner.named_buffers())}
     for name, leaf in named.items():
         if nn.parameter.is_lazy(leaf):
@@ -65,7 +65,7 @@ def from_module(module: nn.Module) -> Model:
 
 def trainable_parameters(module: nn.Module) -> Leaves:
     """The module's own parameters that become `params`, by path."""
-    return {name: x for name, x in _unwrapped(module).named_parameters() if x.requires_grad}
+    return {name: x for name, x in unwrapped(module).named_parameters() if x.requires_grad}
 
 
 def as_model(model: Model | nn.Module) -> Model:
@@ -325,12 +325,12 @@ class _ModuleFunction:
                 vars(layer)["training"] = flag
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
+def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside the wrappers of `torch.compile`, `DataParallel` and `DistributedDataParallel`."""
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        return _unwrapped(module.module)
+        return unwrapped(module.module)
     inner = dict(module.named_children()).get(torch_private.COMPILED_MODULE)
-    return module if inner is None else _unwrapped(inner)
+    return module if inner is None else unwrapped(inner)
 
 
 def _own(argument: Any) -> Any:

@@ -226,19 +226,23 @@ def _attention(
         return None
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = query @ key.mT * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    scores = (query * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)) @ key.mT
+    bias = None if attn_mask is None else _as_bias(attn_mask, scores.dtype)
     if is_causal:
-        allowed = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        scores = scores.masked_fill(~allowed, -torch.inf)
-    if attn_mask is not None:
-        scores = (
-            scores.masked_fill(~attn_mask, -torch.inf)
-            if attn_mask.dtype == torch.bool
-            else scores + attn_mask
-        )
-    blind = (scores == -torch.inf).all(-1, keepdim=True)  # as in torch, such a query gets zeros
-    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-    return random.dropout(next_key(), weights.to(value.dtype), dropout_p) @ value
+        causal = _as_bias(scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), scores.dtype)
+        bias = causal if bias is None else bias + causal
+    # As in torch, a query that sees nothing gets zeros. The mask shows which, and is smaller than the scores.
+    blind = None if attn_mask is None or bias is None else (bias == -torch.inf).all(-1, keepdim=True)
+    if bias is not None:
+        scores = scores + (bias if blind is None else bias.masked_fill(blind, 0))
+    weights = scores.softmax(-1).to(value.dtype)
+    del scores
+    attended = random.dropout(next_key(), weights, dropout_p) @ value
+    return attended if blind is None else attended.masked_fill(blind, 0)
+
+
+def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(mask, 0, -torch.inf).to(dtype) if mask.dtype == torch.bool else mask
 
 
 def _device(options: dict[str, Any]) -> torch.device:

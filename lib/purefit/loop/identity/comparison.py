@@ -70,10 +70,11 @@ class Identity:
         self.other_weights: list[str] = []
         self.run_seconds = 0.0
         self._unprobed = False
+        self._is_trained = any(one.step.any() for one in trial_states.train_states(state))
 
     def refusal(self, reasons: list[str]) -> RunFolderError:
         error = run_folder.another_run(self._folder, reasons)
-        if any(one.step.any() for one in trial_states.train_states(self._state)):
+        if self._is_trained:
             # A notebook cell that runs twice passes the state that its own loop has left behind.
             error.add_note("This state has been trained already. To resume, pass the run's first state.")
         return error
@@ -128,6 +129,10 @@ class Identity:
         if self._record and distributed.is_main():
             run_folder.warn_of_rounding(self._folder, self._record.get("environment", {}), self._environment)
 
+    def release(self) -> None:
+        """Let go of the first state, once nothing more is to be compared or restored."""
+        self._state = None
+
     def _is_alike(self, section: dict[str, Any]) -> bool:
         return section["environment"] == _digest(self._environment)
 
@@ -170,7 +175,12 @@ class Identity:
             self._probe["trials"] = {**by_ranks, ranks: now}
             return False, trying.seconds
         alike = distributed.on_main(functools.partial(self._is_alike, before))
-        names = [name for name in before["results"] if name != "own" or not self.other_weights]
+        # A trial shows nothing if it begins from weights that are not drawn, and are not the recorded ones.
+        undrawn = {
+            name: self.other_weights if name == "own" else set(self.other_weights) - kinds.keys()
+            for name in before["results"]
+        }
+        names = [name for name, differing in undrawn.items() if not differing]
         for name in names:
             if effect := trying.effect(name, before["results"][name], before["outcomes"] if alike else None):
                 cause = "the model, the loss or the optimizer computes something else"

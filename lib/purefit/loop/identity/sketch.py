@@ -18,13 +18,13 @@ from purefit._internal import nested
 Sketch: TypeAlias = np.ndarray
 
 SIZE = 6
-_COLUMNS, _ROWS_AT_ONCE = 4093, 256  # a prime, so that no axis of the array falls into step with the rows
+_COLUMNS, _ROWS_AT_ONCE = 4093, 32  # a prime, so that no axis of the array falls into step with the rows
 _FREQUENCIES = np.sqrt([2.0, 3.0, 5.0, 7.0, 11.0, 13.0])
 
 
 @functools.cache
-def _column_weights() -> np.ndarray:
-    return random.uniform(random.key(0, "cpu"), (_COLUMNS, SIZE), -1, 1, dtype=torch.float64).numpy()
+def _column_weights() -> torch.Tensor:
+    return random.uniform(random.key(0, "cpu"), (_COLUMNS, SIZE), -1, 1, dtype=torch.float64)
 
 
 def of(array: Any, number: int = 0) -> Sketch:
@@ -35,11 +35,11 @@ def of(array: Any, number: int = 0) -> Sketch:
     x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
     total, row = np.zeros(SIZE), number * 1_000_003
     for chunk in x.reshape(-1).split(_COLUMNS * _ROWS_AT_ONCE):
-        values = chunk.cpu().double().nan_to_num(0.75, 2.5, -2.5).numpy()
+        values = chunk.cpu().double().nan_to_num(0.75, 2.5, -2.5)
         width = max(1, min(len(values), _COLUMNS))
         if len(values) % width:
-            values = np.pad(values, (0, -len(values) % width))
-        rows = values.reshape(-1, width) @ _column_weights()[:width]
+            values = torch.nn.functional.pad(values, (0, -len(values) % width))
+        rows = (values.reshape(-1, width) @ _column_weights()[:width]).numpy()
         total += (rows * np.cos(np.outer(np.arange(row + 1, row + 1 + len(rows)), _FREQUENCIES))).sum(0)
         row += len(rows)
     return total

@@ -42,6 +42,12 @@ def map_train_states(fn: Callable[..., TrainState], state: Tree, *rest: Tree) ->
     )
 
 
+def buffer_paths(state: Tree) -> list[str]:
+    """Those of the leaves among the buffers of each `TrainState`."""
+    marked = map_train_states(lambda one: one.replace(buffers=tree.map(lambda _: ..., one.buffers)), state)
+    return [path for path, leaf in tree.flatten(marked).items() if leaf is ...]
+
+
 def roles(state: Tree) -> dict[str, str]:
     """Each leaf's role by path: "params", "slot" of an optimizer, "setting" of one, or "other"."""
 
@@ -71,10 +77,16 @@ def plan(state: Tree) -> dict[str, Kind]:
 
     Whole numbers outside the parameters, such as a mask, are left as they are. A leaf that is positive
     throughout, such as a variance, stays so. A single zero may count steps, and would hide a term that is
-    annealed from zero.
+    annealed from zero. Large buffers are frozen weights as a rule, which a drawn copy would double.
     """
     role, kinds = roles(state), dict[str, Kind]()
-    for path, leaf in tree.flatten(state).items():
+    leaves = tree.flatten(state)
+    large = {
+        path for path in buffer_paths(state) if is_float(leaves[path]) and leaves[path].numel() > _PERIOD
+    }
+    for path, leaf in leaves.items():
+        if path in large:
+            continue
         if role[path] == "other" and _may_count(leaf):
             kinds[path] = "counter"
         elif not is_float(leaf) or leaf.layout is not torch.strided or role[path] == "setting":
@@ -99,7 +111,7 @@ def drawn(state: Tree, kinds: dict[str, Kind], *, large: bool = False, nudged: b
         if not isinstance(leaf, Tensor):
             return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
         if path not in kinds:
-            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
+            return tree.copy(leaf).requires_grad_(leaf.requires_grad)
         if kinds[path] == "counter":
             return torch.full_like(leaf, _LATE if large else 1).requires_grad_(leaf.requires_grad)
         values = _values(path, leaf.shape, kinds[path], large, nudged)

@@ -1,0 +1,69 @@
+"""The best epoch's state, which for a large model waits on the disk."""
+
+import functools
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from purefit import checkpoint, distributed, tree
+from purefit.checkpoint import Directory, format
+from purefit.errors import CheckpointError
+from purefit.loop.hooks.epochs import Best
+from purefit.loop.hooks.events import EpochStart, Event
+from purefit.tree import Tree
+
+
+class Parking:
+    """A hook that takes `best.state` out of memory, before the next step gives it memory of its own.
+
+    The run's folder has the checkpoints of the best steps after `saved_after`.
+    """
+
+    def __init__(self, best: Best, saved_after: float) -> None:
+        self._best, self._saved_after = best, saved_after
+        self._parked: int | None = None
+
+    def __call__(self, event: Event) -> None:
+        best = self._best
+        if not isinstance(event, EpochStart) or best.state is None or best.step in (None, self._parked):
+            return
+        self._parked = best.step
+        if best.step is not None and best.step > self._saved_after:
+            best.state = None
+            return
+        try:
+            params, opt_state = _mapped((best.state.params, best.state.opt_state))
+            best.state = best.state.replace(params=params, opt_state=opt_state)
+        except (OSError, SafetensorError) as error:
+            warnings.warn(
+                f"the best state stays in memory, since it cannot be written: {error}", stacklevel=1
+            )
+
+
+def _mapped(leaves: Tree) -> Tree:
+    """The same values in a mapped file without a name, which takes no memory until it is read."""
+    with tempfile.TemporaryDirectory(prefix="purefit-") as folder:
+        format.save_tensors(path := Path(folder, format.TENSORS), tree.flatten(leaves))
+        stored = format.load_tensors(path)
+    return tree.map_with_path(lambda name, _: stored[name], leaves)
+
+
+def reader(best: Best | None, run_dir: Directory | None) -> Callable[..., Any] | None:
+    """`checkpoint.fill` from the best state, if there is one. It no longer depends on the folder."""
+    if best is None or (step := best.step) is None:
+        return None
+    if best.state is not None:
+        leaves = tree.flatten(best.state)
+    elif run_dir is None:
+        return None
+    else:
+        try:
+            leaves = distributed.on_main(lambda: checkpoint.read(run_dir, step)).leaves
+        except CheckpointError as error:
+            warnings.warn(f"the best state is lost: {error}", stacklevel=3)
+            return None
+    return functools.partial(checkpoint.fill, stored=leaves, partial=True, source="the best state")
