@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import purefit as pf
+from purefit._internal import memory
 from tests.helpers import assert_close, assert_identical, fold
 from tests.module import test_zoo as zoo
 from tests.module.common import Net, build, normal, ordinary_loop, training, values
@@ -48,6 +49,35 @@ def test_inputs_may_move_and_lie_at_any_address_and_be_written_to():
         x, y = memory[start : start + 400].view(20, 20), normal(20, 20, seed=start).cuda()
         expected = halve(written := x.clone(), y)
         assert_close((jitted(x, y), x), (expected, written), 1e-9)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_large_model_is_updated_in_place_and_its_frozen_weights_exist_once(compile, tmp_path):
+    net = build(lambda: nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(4)))).cuda()
+    net[0].requires_grad_(False)
+    batches, kept = on_gpu([(normal(8, 1024), normal(8, 1024, seed=1))] * STEPS), []
+    keep = pf.hooks.PerEpoch(lambda event: kept.append(getattr(event, "state", None)))
+    options = {"hooks": [keep], "run_dir": tmp_path, "compile": compile}
+    run = pf.fit(net, pf.optim.sgd(0.1), "mse", batches, epochs=2, **options)
+    assert_close(values(net, next(filter(None, kept))), ordinary_loop(net, batches), 1e-9)
+    assert_close(values(net, run.state), ordinary_loop(net, batches * 2), 1e-9)
+    assert_identical((run.best_state, pf.checkpoint.restore(tmp_path, run.state)), (run.state, run.state))
+    assert memory.is_shared(run.state.buffers["0.weight"], net[0].weight)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_fused_attention_compiles_and_repeats(precision, masked):
+    def forward(self, x):
+        query, key, value = self.layer(x).view(4, 32, 3, 2, 16).permute(2, 0, 3, 1, 4)
+        mask = x[:, None, None, :, 0] > -1 if masked else None
+        return functional.scaled_dot_product_attention(query, key, value, mask, is_causal=not masked)
+
+    net = build(lambda: Net(forward, layer=nn.Linear(8, 96))).float().cuda()
+    step, state = training(net, precision=precision)
+    batches, jitted = on_gpu([(normal(4, 32, 8), normal(4, 2, 32, 16))] * STEPS), pf.jit(step, donate=True)
+    assert_identical(compiled := fold(jitted, state, batches), fold(jitted, state, batches))
+    assert_close(compiled, fold(step, state, batches), 1e-2 if precision == "bf16" else 1e-5)
 
 
 @pytest.mark.parametrize(("name", "precision"), [("gpt2", "bf16"), ("bert", "fp32")])

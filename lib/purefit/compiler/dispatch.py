@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from purefit._internal.reads import PLAIN
-from purefit.compiler import arguments, graphs, labels
+from purefit.compiler import arguments, graphs, rules
 from purefit.compiler.arguments import Flat
-from purefit.compiler.cpu import libraries, rules, substitutes
+from purefit.compiler.cpu import libraries, substitutes
+from purefit.compiler.cpu import rules as cpu_rules
 from purefit.compiler.executable import Executable
 from purefit.compiler.fakes import UntraceableError
 from purefit.compiler.lowering import Options
@@ -165,7 +166,7 @@ class Dispatcher:
             self.fn,
             given,
             donated=self._donated(given),
-            rules=rules.RULES if for_cpu else labels.RULES if self.options.generates_code else {},
+            rules=cpu_rules.RULES if for_cpu else rules.RULES if self.options.generates_code else {},
             substitutes=substitutes.SUBSTITUTES if for_cpu else {},
             unrolls=self.unrolls,
         )

@@ -56,8 +56,12 @@ def lower(graph: Graph, options: Options, known: dict[str, Any]) -> Plan:
     wanted = {step.digest: step for step in steps if isinstance(step, Region)}
     code = {}
     if split and options.generates_code and not is_small(graph):
-        # With nothing to fuse, generated code would be no faster than ATen's.
-        single = {key: region for key, region in wanted.items() if _is_single(region)}
+        # With nothing to fuse, generated code would be no faster than ATen's on a CPU.
+        single = {
+            key: region
+            for key, region in wanted.items()
+            if _is_single(region) and _device(region).type == "cpu"
+        }
         code = {key: _as_aten(region) for key, region in single.items()}
     new = {key: region for key, region in wanted.items() if key not in known and key not in code}
     if options.generates_code:

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purefit.compiler import labels, operators
-from purefit.compiler.cpu import images, products
-from purefit.compiler.recorder import on_copies
+from purefit.compiler import rules
+from purefit.compiler.cpu import pooling, products
 from purefit.compiler.rewriting import Rewriter, Rules
 
 aten = torch.ops.aten
@@ -55,25 +54,16 @@ def _scatter(rewriter: Rewriter, x: Tensor, dim: int, index: Tensor, value: floa
 
 def _nll_loss(rewriter: Rewriter, scores: Tensor, *args: Any) -> Any:
     """With many classes, the CPU finds each label's score faster than it sums a row."""
-    return labels.nll_loss(rewriter, scores, *args) if scores.shape[-1] <= _FEW_CLASSES else NotImplemented
-
-
-def _on_copies(rewriter: Rewriter, func: Any, written: list[int], *args: Any, **kwargs: Any) -> Any:
-    """BatchNorm in training has a twin that returns its new statistics, and that can be fused."""
-    if func is not aten.native_batch_norm.default or list(written) != [3, 4]:
-        return NotImplemented
-    *results, mean, variance = getattr(aten, operators.PURE_BATCH_NORM)(*args)
-    return [mean, variance], results
+    return rules.nll_loss(rewriter, scores, *args) if scores.shape[-1] <= _FEW_CLASSES else NotImplemented
 
 
 RULES: Rules = {
-    **labels.RULES,
+    **rules.RULES,
     aten.mm.default: _product,
     aten.addmm.default: _product,
     aten.bmm.default: _outer_products,
     aten.gather.default: _gather,
     aten.scatter.value: _scatter,
     aten.nll_loss_forward.default: _nll_loss,
-    on_copies: _on_copies,
-    **images.RULES,
+    **pooling.RULES,
 }

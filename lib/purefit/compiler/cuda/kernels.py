@@ -75,7 +75,7 @@ def _loaded(source: str | None, graph: Graph, is_new: bool) -> Code | None:
 def _aligning(call: Callable[[list[Tensor]], Any], graph: Graph) -> Code:
     """`call`, which gets copies of the inputs that do not lie as its kernels assume."""
     assumed = sorted(set(range(len(graphs.inputs_of(graph)))).difference(_unaligned(graph)))
-    written = graphs.outputs_of(graph).written
+    written, outputs = graphs.outputs_of(graph).written, list(map(layout, graphs.outputs_of(graph).results))
 
     def code(*inputs: Tensor) -> Any:
         given = list(inputs)
@@ -87,7 +87,8 @@ def _aligning(call: Callable[[list[Tensor]], Any], graph: Graph) -> Code:
         results = call(list(given))  # it empties the list
         for index in set(moved).intersection(written):
             inputs[index].copy_(given[index])
-        return results
+        # A sum that Inductor has split in two may lack its axes of length one.
+        return [wanted.conform(x) for wanted, x in zip(outputs, results, strict=True)]
 
     return code
 

@@ -1,10 +1,12 @@
-"""Rewrites that pick each label's score by comparisons, which fuse with the operations around them."""
+"""Rewrites that repay on any device."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from purefit.compiler import operators
+from purefit.compiler.recorder import on_copies
 from purefit.compiler.rewriting import Rewriter, Rules
 
 aten = torch.ops.aten
@@ -52,4 +54,37 @@ def _nll_loss_backward(
     return torch.where(_picks(scores, labels, ignore_index), -each, 0)
 
 
-RULES: Rules = {aten.nll_loss_forward.default: nll_loss, aten.nll_loss_backward.default: _nll_loss_backward}
+def _channels_last(rewriter: Rewriter, x: Tensor) -> Tensor:
+    """With the exact strides by which torch tells this layout, also for one channel."""
+    _, channels, height, width = x.shape
+    return rewriter.laid_out(x, (height * width * channels, 1, width * channels, channels))
+
+
+def _convolution(rewriter: Rewriter, x: Tensor, weight: Tensor, *others: Any) -> Any:
+    """oneDNN and cuDNN work with channels last, and would otherwise convert to and fro in each call."""
+    if x.ndim != 4 or not x.numel():
+        return NotImplemented
+    return aten.convolution.default(_channels_last(rewriter, x), _channels_last(rewriter, weight), *others)
+
+
+def _convolution_backward(rewriter: Rewriter, *args: Any) -> Any:
+    if args[1].ndim != 4 or not args[1].numel():
+        return NotImplemented
+    return aten.convolution_backward.default(*(_channels_last(rewriter, x) for x in args[:3]), *args[3:])
+
+
+def _on_copies(rewriter: Rewriter, func: Any, written: list[int], *args: Any, **kwargs: Any) -> Any:
+    """BatchNorm in training has a twin that returns its new statistics, and that can be fused."""
+    if func is not aten.native_batch_norm.default or list(written) != [3, 4]:
+        return NotImplemented
+    *results, mean, variance = getattr(aten, operators.PURE_BATCH_NORM)(*args)
+    return [mean, variance], results
+
+
+RULES: Rules = {
+    aten.nll_loss_forward.default: nll_loss,
+    aten.nll_loss_backward.default: _nll_loss_backward,
+    aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
+    on_copies: _on_copies,
+}

@@ -1,4 +1,4 @@
-"""Rewrites for convolutional networks on the CPU."""
+"""Max pooling on the CPU, by comparisons."""
 
 import functools
 from typing import Any
@@ -10,25 +10,6 @@ from purefit._internal import torch_private
 from purefit.compiler.rewriting import Rewriter, Rules
 
 aten = torch.ops.aten
-
-
-def _channels_last(rewriter: Rewriter, x: Tensor) -> Tensor:
-    """With the exact strides by which torch tells this layout, also for one channel."""
-    _, channels, height, width = x.shape
-    return rewriter.laid_out(x, (height * width * channels, 1, width * channels, channels))
-
-
-def _convolution(rewriter: Rewriter, x: Tensor, weight: Tensor, *others: Any) -> Any:
-    """oneDNN works with channels last, and would otherwise convert to and fro in each call."""
-    if x.ndim != 4 or not x.numel():
-        return NotImplemented
-    return aten.convolution.default(_channels_last(rewriter, x), _channels_last(rewriter, weight), *others)
-
-
-def _convolution_backward(rewriter: Rewriter, *args: Any) -> Any:
-    if args[1].ndim != 4 or not args[1].numel():
-        return NotImplemented
-    return aten.convolution_backward.default(*(_channels_last(rewriter, x) for x in args[:3]), *args[3:])
 
 
 def _tile(
@@ -73,8 +54,6 @@ def _max_pool_backward(rewriter: Rewriter, grad: Tensor, x: Tensor, *options: An
 
 
 RULES: Rules = {
-    aten.convolution.default: _convolution,
-    aten.convolution_backward.default: _convolution_backward,
     aten.max_pool2d_with_indices.default: _max_pool,
     aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
 }
