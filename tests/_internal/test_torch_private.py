@@ -130,3 +130,34 @@ def test_inductor_writes_kernels_for_the_strides_that_we_ask_for():
     assert "softmax" not in module.code and "realize" in module.code
     assert re.search(r"\w+ = async_compile\.cpp_pybinding\(", source)
     assert "empty_strided_cpu((3, 5), (1, 3), torch.float32)" in source
+
+
+def test_a_lazy_clone_shares_its_memory_until_a_write():
+    x = torch.arange(4.0)
+    copy = torch_private.lazy_clone(x)
+    assert torch_private.is_lazy_clone(x) and torch_private.address(copy) == torch_private.address(x)
+    assert torch_private.unshared_alias(copy).data_ptr() == torch_private.address(x)
+    copy.add_(1)
+    assert x[0] == 0 and torch_private.address(copy) != torch_private.address(x)
+
+
+def test_the_hooks_of_a_tensor_and_the_function_of_a_node():
+    class Twice(torch.autograd.Function):
+        forward = backward = staticmethod(lambda context, x: 2 * x)
+
+    x = torch.ones(1, requires_grad=True)
+    x.register_hook(torch.neg), x.register_post_accumulate_grad_hook(print)
+    assert [list(table.values()) for table in torch_private.tensor_hooks([x])[0]] == [[torch.neg], [print]]
+    assert [torch_private.function_of(y.grad_fn) for y in (Twice.apply(x), x * 2)] == [Twice, None]
+
+
+def test_a_shallow_copy_of_a_layer_has_tables_of_its_own():
+    twin = torch_private.shallow_copy(layer := nn.BatchNorm1d(2), torch.neg, id)
+    assert torch_private.buffers_of(twin)["running_var"].equal(-layer.running_var) and twin.eps == layer.eps
+
+
+def test_copying_many_tensors_and_asserting_on_the_device():
+    torch_private.copy_all(targets := [torch.zeros(1), torch.zeros(2)], [torch.ones(1), torch.ones(2)])
+    assert torch.cat(targets).all()
+    with pytest.raises(RuntimeError, match="why"):
+        torch_private.device_assertions()[0](torch.tensor(False), "why")

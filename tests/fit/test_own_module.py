@@ -187,3 +187,14 @@ def test_a_bf16_state_that_was_saved_without_remainders_opens(tmp_path):
     state = pf.init_state(params, optimizer)
     pf.checkpoint.save(tmp_path, 1, state.replace(opt_state=optimizer.init(params)))
     assert_identical(pf.checkpoint.restore(tmp_path, pf.tree.map(torch.ones_like, state)), state)
+
+
+def test_a_run_folder_refuses_a_loss_with_a_state_that_it_could_not_save(tmp_path):
+    calls = []
+
+    def annealed(output, y):
+        calls.append(None)
+        return functional.mse_loss(output, y) * len(calls)
+
+    with pytest.raises(pf.RunFolderError, match="state of its own"):
+        pf.fit(build(scaled), "sgd", annealed, BATCHES, epochs=1, run_dir=tmp_path)

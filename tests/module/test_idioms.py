@@ -360,6 +360,56 @@ def test_what_a_state_cannot_carry_is_refused_by_name(message, way):
     assert getattr(net, "state", {"calls": 0}) == {"calls": 0} and not getattr(net, "queue", ())
 
 
+def with_reset(self, x, reset):
+    if reset:
+        self.h = None
+    return recurrent(self, x)
+
+
+def once_full(self, x):
+    self.queue.append(x)
+    return self.layer(x - torch.cat(list(self.queue)).mean(0) if len(self.queue) == 3 else x)
+
+
+@WAYS
+@pytest.mark.parametrize(
+    ("make", "inputs"),
+    [
+        (with_layer(with_reset, h=lambda: None), [(X, True), (X, False)]),
+        (with_layer(with_reset, {"h": None}), [(X, True), (X, False)]),
+        (with_layer(once_full, queue=lambda: collections.deque(maxlen=3)), [X] * 3),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::purefit.EagerWarning")
+def test_state_that_only_a_later_batch_reads_is_refused_then(make, inputs, way):
+    step, state = training(build(make))
+    state = fold(step := way(step), state, [(x, Y) for x in inputs[:-1]])
+    with pytest.raises(pf.ConfigError, match=r"Net\.(h|queue) changes"):
+        step(state, (inputs[-1], Y))
+
+
+def test_an_attribute_that_keeps_track_of_a_buffer_is_refused():
+    def growing(self, x):
+        if len(x) > self.longest:
+            self.longest, self.scale = len(x), self.scale / len(x)
+        return self.layer(x * self.scale)
+
+    step, state = training(build(with_layer(growing, {"scale": torch.ones(())}, longest=lambda: 2)))
+    with pytest.raises(pf.ConfigError, match=r"Net\.longest"):
+        step(state, BATCHES[0])
+
+
+def test_a_cache_of_the_weights_in_evaluation_never_goes_stale():
+    def caching(self, x):
+        if "table" not in self.cache:
+            self.cache["table"] = self.layer.weight.exp()
+        return x @ self.cache["table"]
+
+    model = pf.from_module(build(with_layer(caching, cache=dict)))
+    for params in model.params, pf.tree.map(torch.neg, model.params):
+        assert_close(model.apply(params, {}, KEY, X, train=False)[0], X @ params["layer.weight"].exp())
+
+
 def test_a_log_in_the_module_gets_one_entry_for_each_call():
     def logging(self, x):
         self.seen.append(x)

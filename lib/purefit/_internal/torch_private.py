@@ -27,6 +27,11 @@ def own_tensors(module: torch.nn.Module) -> dict[str, Any]:
     return {**module._parameters, **module._buffers}
 
 
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The layer's own table of them."""
+    return module._buffers
+
+
 def swap_tensors(module: torch.nn.Module, tensors: dict[str, Any]) -> dict[str, Any]:
     """Make `tensors` a layer's `own_tensors`, and return those that it had."""
     previous = own_tensors(module)

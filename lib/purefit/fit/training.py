@@ -5,16 +5,13 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import nn
 
 from purefit import distributed, optim, tree
-from purefit._internal.autograd import without_graph
 from purefit.checkpoint import Directory, run_folder
-from purefit.compiler.determinism import deterministic_kernels
 from purefit.data import agreement, kinds
 from purefit.errors import ConfigError, RunFolderError, WrongTypeError, require_count
 from purefit.fit import result
@@ -23,8 +20,9 @@ from purefit.fit.compiling import CompilePlan, PlannedStep
 from purefit.fit.evaluation import Pass
 from purefit.fit.objective import objective, placed
 from purefit.fit.result import ResumeState, Run
+from purefit.fit.trial import loss_of, trial_step
 from purefit.fit.watching import Originals
-from purefit.gradients import accumulate, evaluated, gradient
+from purefit.gradients import accumulate, gradient
 from purefit.loop.hooks import scores
 from purefit.loop.hooks.epochs import Best, Epochs, validation
 from purefit.loop.hooks.events import Event, Hook, PerEpoch, RunStart
@@ -32,11 +30,10 @@ from purefit.loop.hooks.progress import Progress
 from purefit.loop.identity.comparison import Probe
 from purefit.loop.identity.descriptions import describe_fit
 from purefit.loop.train import train
-from purefit.losses import Loss
 from purefit.metrics import MetricSpecs
 from purefit.module import Model, as_model, trainable_parameters
 from purefit.module.precision import Precision
-from purefit.step import Step, TrainState, init_state, make_train_step
+from purefit.step import Step, init_state, make_train_step
 from purefit.tree import Tree
 
 _LARGE = 2**21  # parameters. With fewer, spare copies of the state cost less than the means to avoid them.
@@ -155,7 +152,7 @@ def fit(
     # The hooks.
     epoch_hook = Epochs(epochs, steps=steps_per_epoch, log="epoch")
     best = Best(monitor, mode, in_memory=True) if monitor else None
-    plan = CompilePlan(compile, planned, loss_fn and functools.partial(_loss_of, loss_fn))
+    plan = CompilePlan(compile, planned, loss_fn and functools.partial(loss_of, loss_fn))
     watching: list[Hook] = [*hooks, Progress(planned)] if progress else list(hooks)
     if hooks:
         originals = Originals(*given)
@@ -178,8 +175,12 @@ def fit(
     planned_step = PlannedStep(
         step, plan, grad_fn, deterministic=deterministic, accumulates=accumulates, overwrites=overwrites
     )
-    tried = _trial_step(
-        planned_step.eager, loss_fn if valid is not None else None, deterministic, accumulates
+    tried = trial_step(
+        planned_step.eager,
+        loss_fn,
+        validates=valid is not None,
+        deterministic=deterministic,
+        accumulates=accumulates,
     )
     states = train(
         planned_step,
@@ -239,28 +240,6 @@ def _sharing_zeros(opt_state: Tree) -> Tree:
         return tree.copy(first.setdefault((x.shape, x.stride(), x.dtype, x.device), x)) if is_zero else x
 
     return tree.map(shared, opt_state)
-
-
-def _loss_of(loss_fn: Callable[..., Loss], state: TrainState, batch: Any, **named: Any) -> Loss:
-    return without_graph(lambda: evaluated(loss_fn, state.params, state.buffers, batch, state.key, **named))
-
-
-def _trial_step(
-    step: Step, evaluates: Callable[..., Loss] | None, deterministic: bool, accumulates: bool
-) -> Step:
-    """The eager step, which also logs what validation would make of its batch."""
-
-    def tried(state: TrainState, batch: Any) -> tuple[TrainState, Any]:
-        measured = {}
-        with deterministic_kernels() if deterministic else nullcontext():
-            if evaluates is not None:
-                own = distributed.without_fillers(batch[0] if accumulates else batch)[0]
-                with suppress(Exception):  # validation's batches may have another form
-                    measured = {"val_loss": _loss_of(evaluates, state, own, train=False).value.detach()}
-            state, logs = step(state, batch)
-        return state, {**logs, **measured}
-
-    return tried
 
 
 def _options(

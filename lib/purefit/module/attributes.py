@@ -17,10 +17,13 @@ _DEPTH, _MOST_ITEMS = 3, 1000  # what lies deeper, or in a larger container, is 
 
 
 class Change(NamedTuple):
+    """`growth` is 0 but for an item that is appended. It then differs as the container doubles, or fills."""
+
     name: str
     old: Any
     new: Any
-    is_appended: bool
+    growth: int
+    is_buffer: bool = False
 
 
 class Attributes:
@@ -54,7 +57,9 @@ class Attributes:
             changed = _changes(prefix, own, vars(layer))
             found += [one for one in changed if not one.name.rpartition(".")[2].startswith(private)]
             changed = _changes(prefix, slots, torch_private.own_tensors(layer))
-            found += [one for one in changed if one.old is None or one.old is MISSING]
+            found += [
+                one._replace(is_buffer=True) for one in changed if one.old is None or one.old is MISSING
+            ]
         for name, held, copy in self._inner.values():
             found += _changes(name, copy, held)
         return found
@@ -71,6 +76,9 @@ class Attributes:
 
     def restore_all(self) -> None:
         self.restore()
+        self.restore_containers()
+
+    def restore_containers(self) -> None:
         for _, held, copy in self._inner.values():
             if not isinstance(held, tuple):
                 held.clear()
@@ -97,10 +105,11 @@ def _changes(name: str, before: Any, now: Any) -> list[Change]:
         return []
     if isinstance(now, deque) or (isinstance(now, list) and len(now) != len(before)):
         known = set(map(id, before))
-        return [Change(name, MISSING, x, True) for x in now if id(x) not in known]
+        growth = -1 if len(now) == getattr(now, "maxlen", None) else len(now).bit_length()
+        return [Change(name, MISSING, x, growth) for x in now if id(x) not in known]
     old = dict(_items(before))
     return [
-        Change(f"{name}.{key}", old.get(key, MISSING), x, False)
+        Change(f"{name}.{key}", old.get(key, MISSING), x, 0)
         for key, x in _items(now)
         if not is_same(old.get(key, MISSING), x)
     ]

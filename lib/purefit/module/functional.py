@@ -11,22 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purefit._internal import autograd, hook_tables, interception, memory, nested, torch_private
+from purefit._internal import autograd, interception, memory, nested, torch_private
 from purefit._internal.opaque import opaque
 from purefit.errors import ConfigError, WrongTypeError
 from purefit.module import borrowing, hidden_state, modes, randomness, scope, writes
-from purefit.module.attributes import Attributes, Change
+from purefit.module.attributes import Attributes
+from purefit.module.layers import Layers, Leaves
 from purefit.module.model import HELD, Model
 from purefit.module.scope import Written
 from purefit.random import Key
 
-Leaves = dict[str, Tensor]
-# They draw no random numbers, write to no tensor of theirs, and compute nothing again in the backward pass.
-_INERT_LAYERS = (
-    *(nn.Sequential, nn.Identity, nn.Flatten, nn.Linear, nn.Conv1d, nn.Conv2d, nn.LayerNorm),
-    *(nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool2d),
-    *(nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh, nn.Sigmoid, nn.Softmax, nn.LogSoftmax),
-)
 _SMALL_BUFFER = (
     2**16
 )  # elements. torch does not count all writes to statistics, so these are always returned.
@@ -93,86 +87,65 @@ def _untied(name: str, other: str | None = None) -> ConfigError:
     cause = f"{name} shares its memory with {other}" if other else f"forward assigns to the parameter {name}"
     return ConfigError(
         f"{cause}, which a tree of parameters cannot follow. To tie weights, give both layers the same "
-        "Parameter in __init__, or use the one weight in forward, as in F.linear(x, self.encoder.weight.T)"
+        "Parameter in __init__, or use the one weight in forward, as in F.linear(x, self.encoder.weight.T). "
+        "To give one new values, write weight.data.copy_(values)"
     )
 
 
 class _ModuleFunction:
-    """Swaps tensors in and out itself: `functional_call` mixes them up where a submodule has two names."""
+    """A module's `apply`."""
 
     def __init__(self, module: nn.Module, paths: dict[int, str]) -> None:
-        self.module = module
-        self.layers = dict(module.named_modules(prefix=type(module).__name__))
-        layers = list(self.layers.values())
-        self.layer_ids = frozenset(map(id, layers))
+        self.module, self.layers = module, Layers(module, paths)
         self.own = {paths[id(x)]: x for x in (*module.parameters(), *module.buffers())}
         self.trained = trainable_parameters(module)
-        # What `torch.compile` returns has this method, be it a function or a module.
-        members = [x for layer in layers for x in (layer, *vars(layer).values())]
-        self.has_compiled_layers = any("get_compiler_config" in getattr(x, "__dict__", ()) for x in members)
-        is_inert = all(type(layer) in _INERT_LAYERS for layer in layers)
-        self.hooks = [table for layer in layers for table in hook_tables.of(layer)] if is_inert else None
-        self.slots = [
-            {name: paths.get(id(leaf)) for name, leaf in torch_private.own_tensors(layer).items()}
-            for layer in layers
-        ]
         self.statistics = {paths[id(x)] for x in module.buffers() if x.numel() <= _SMALL_BUFFER}
-        self.recurrent = {
-            paths[id(x)] for one in layers if isinstance(one, nn.RNNBase) for x in one.parameters()
-        }
-        before = Attributes(self.layers)
-        training = modes.training_layers(module)
+        recurrent = [layer for layer in module.modules() if isinstance(layer, nn.RNNBase)]
+        self.recurrent = {paths[id(x)] for layer in recurrent for x in layer.parameters()}
+        before, training = Attributes(self.layers.named), modes.training_layers(module)
         before.restore()
-        self._modes_by_frozen = {
-            frozenset[str](): [id(layer) in training for layer in layers]
-        }  # by what is frozen
-        self._harmless: set[tuple[str, bool]] = set()  # attributes that a call sets, in training or not
+        self._modes_by_frozen = {frozenset[str](): [id(layer) in training for layer in module.modules()]}
+        self._examiner = hidden_state.Examiner()
 
     def __call__(
         self, params: Leaves, buffers: Leaves, key: Key, /, *args: Any, train: bool, **kwargs: Any
     ) -> tuple[Any, Leaves]:
         held = kwargs.pop(HELD, frozenset())
-        flags = self._modes(held) if train else [False] * len(self.layers)
+        flags = self._modes(held) if train else [False] * len(self.layers.named)
         given = {**buffers, **params}
         leaves = {path: given[path] for path in self.own}
         if (enclosing := scope.current()) is not None:
             enclosing.modules_own |= {id(x): path for path, x in self.trained.items()}
         hooks = interception.depends_on(self._gradient_hooks, "a hook on a parameter")
-        if self._is_inert() and not hooks and not borrowing.is_extended():
-            with self._holding(leaves, flags):  # the guards below take longer than a small model
+        if self.layers.are_inert() and not hooks and not borrowing.is_extended():
+            with self.layers.holding(leaves, flags):  # the guards below take longer than a small model
                 return self.module(*map(_own, args), **kwargs), dict(buffers)
 
         copies = self._copies(leaves, enclosing, hooks)
+        is_first = enclosing is None or not enclosing.has_called(self)
         run = functools.partial(self._run, key, args, kwargs)
         again = functools.partial(self._recomputing, leaves, flags)
         with (
-            borrowing.loan(self._borrowed(copies, flags, enclosing), self.layer_ids) as before,
+            borrowing.loan(self._borrowed(copies, flags, enclosing), self.layers.ids) as before,
             autograd.again_in_backward(again),
         ):
-            output = run()
+            with self._examiner.guarding(self.layers.named) if is_first else nullcontext():
+                output = run()
             values, written = self._values(copies)
-            if tensors := before.written_tensors():
-                raise hidden_state.refusal(tensors[0])
-            changes = filter(hidden_state.needs_trial, before.changes())
-            if new := {(one.name, train) for one in changes} - self._harmless:
-                self._try_attributes(before, run, leaves, flags, [*nested.parts((args, kwargs))], params)
-                self._harmless |= new
+            # In an evaluation the weights are constants, so what follows from them alone may be cached.
+            trial = self._trial(run, leaves, flags, (args, kwargs), params if train else {})
+            self._examiner.examine(self.layers.named, before, trial, train)
 
         for path in written:
             self._report(Written(path, leaves[path], values[path].detach()), params, enclosing, train, held)
         changed = buffers.keys() & {*written, *self.statistics}
         return output, {**buffers, **{path: values[path].detach() for path in changed}}
 
-    def _is_inert(self) -> bool:
-        if self.hooks is None or any(self.hooks):
-            return False
-        return all("forward" not in vars(layer) for layer in self.layers.values())
-
     def _modes(self, held: frozenset[str]) -> list[bool]:
         if held not in self._modes_by_frozen:
             paths = {id(x): path for path, x in self.own.items()}
             frozen = modes.frozen_layers(self.module, paths, held)
-            pairs = zip(self.layers.values(), self._modes_by_frozen[frozenset()], strict=True)
+            pairs = zip(self.layers.named.values(), self._modes_by_frozen[frozenset()], strict=True)
             self._modes_by_frozen[held] = [trains and id(layer) not in frozen for layer, trains in pairs]
         return self._modes_by_frozen[held]
 
@@ -214,15 +187,11 @@ class _ModuleFunction:
 
     def _values(self, copies: writes.Copies) -> tuple[Leaves, list[str]]:
         """What the layers hold after a call, and the paths of what that has written to or replaced."""
-        values, written = dict(copies.tensors), copies.take_written()
-        for layer, slots in zip(self.layers.values(), self.slots, strict=True):
-            now = torch_private.own_tensors(layer) if slots else {}
-            for name, path in slots.items():
-                if path is not None and (value := now.get(name)) is not copies.tensors[path]:
-                    if path in self.trained or value is None:
-                        raise _untied(path)
-                    values[path] = value
-                    written.append(path)
+        replaced = self.layers.replaced(copies.tensors)
+        for path, value in replaced.items():
+            if path in self.trained or value is None:
+                raise _untied(path)
+        values, written = copies.tensors | replaced, [*copies.take_written(), *replaced]
         if not self.trained.keys().isdisjoint(written):
             _require_apart(values, self.trained)
         return values, written
@@ -245,38 +214,29 @@ class _ModuleFunction:
         elif train:
             enclosing.buffers.append((written, list(params.values())))
 
-    def _try_attributes(
-        self,
-        before: Attributes,
-        run: Callable[..., Any],
-        leaves: Leaves,
-        flags: list[bool],
-        inputs: Any,
-        params: Leaves,
-    ) -> None:
-        """Refuse state in attributes. Afterwards the layers are as the real call has left them."""
-        left: list[dict[str, Any]] = [{} for _ in self.slots]  # buffers that were None, or not there
+    def _trial(
+        self, run: Callable[..., Any], leaves: Leaves, flags: list[bool], inputs: Any, varying: Leaves
+    ) -> Callable[[hidden_state.Lineage], hidden_state.Trial]:
+        """A function that repeats a call on fresh copies of the leaves, and on the attributes as they are."""
+        extras = None
 
-        def call(lineage: hidden_state.Lineage) -> tuple[Any, list[Change]]:
-            copies = writes.Copies(leaves).tensors
-            lineage.begin([*inputs, *(copies[path] for path in params if path in copies)])
-            with self._holding(copies, flags, left):
-                start, output = Attributes(self.layers), run(lineage)
-                for layer, slots, extra in zip(self.layers.values(), self.slots, left, strict=True):
-                    extra |= {
-                        k: x for k, x in torch_private.own_tensors(layer).items() if slots.get(k) is None
-                    }
-                return output, start.changes()
+        def call(lineage: hidden_state.Lineage) -> hidden_state.Trial:
+            nonlocal extras
+            with writes.Copies(leaves, self.recurrent) as copies, scope.apart():
+                weights = [x for path, x in copies.tensors.items() if path in varying]
+                lineage.begin([*nested.parts(inputs), *weights])
+                with self.layers.holding(copies.tensors, flags, extras):
+                    start, output, extras = Attributes(self.layers.named), run(lineage), self.layers.extras()
+                    return hidden_state.Trial(output, start.changes(), self._values(copies)[1])
 
-        with scope.apart():
-            hidden_state.require_none(self.layers, before, call)
+        return call
 
     @contextmanager
     def _borrowed(
         self, copies: writes.Copies, flags: list[bool], enclosing: scope.Scope | None
     ) -> Iterator[Attributes]:
-        with copies, self._holding(copies.tensors, flags):
-            before = Attributes(self.layers)
+        with copies, self.layers.holding(copies.tensors, flags):
+            before = Attributes(self.layers.named)
             if enclosing is not None:  # a loss function may read what `forward` has left, such as `net.kl`
                 enclosing.restore_at_end(self, before)
             try:
@@ -292,37 +252,12 @@ class _ModuleFunction:
 
     @contextmanager
     def _recomputing(self, leaves: Leaves, flags: list[bool]) -> Iterator[None]:
-        before = Attributes(self.layers)
+        before = Attributes(self.layers.named)
         try:
-            with self._holding(writes.Copies(leaves).tensors, flags):
+            with self.layers.holding(writes.Copies(leaves).tensors, flags):
                 yield
         finally:
             before.restore()
-
-    @contextmanager
-    def _holding(
-        self, tensors: Leaves, flags: list[bool], extras: list[dict[str, Any]] | None = None
-    ) -> Iterator[None]:
-        """The layers with these tensors and modes. `extras` are more tensors for each layer, by name."""
-        layers = self.layers.values()
-        previous = [
-            torch_private.swap_tensors(
-                layer, {name: path and tensors[path] for name, path in slots.items()} | extra
-            )
-            for layer, slots, extra in zip(layers, self.slots, extras or [{}] * len(layers), strict=True)
-        ]
-        modes_before = [layer.training for layer in layers]
-        try:
-            for layer, flag in zip(layers, flags, strict=True):
-                vars(layer)["training"] = flag
-            # A layer's own compiled code would not draw from the key.
-            uncompile = self.has_compiled_layers and not torch.compiler.is_compiling()
-            with torch.compiler.set_stance("force_eager") if uncompile else nullcontext():
-                yield
-        finally:
-            for layer, own, flag in zip(layers, previous, modes_before, strict=True):
-                torch_private.swap_tensors(layer, own)
-                vars(layer)["training"] = flag
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

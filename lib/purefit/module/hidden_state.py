@@ -6,16 +6,17 @@ is called twice more with the same inputs, the second time on what the first has
 this works in a trace too.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import optree
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from purefit._internal import nested
-from purefit._internal.reads import PLAIN, is_same
+from purefit._internal import nested, torch_private
+from purefit._internal.reads import MISSING, PLAIN, is_same
 from purefit.errors import ConfigError
 from purefit.module import randomness
 from purefit.module.attributes import Attributes, Change, leaves_in
@@ -67,50 +68,119 @@ class Lineage(TorchFunctionMode):
         return result
 
 
-def needs_trial(change: Change) -> bool:
-    """A list that gains numbers or text is a log, and keeps them."""
-    return not change.is_appended or any(isinstance(x, Tensor) for x in leaves_in(change.new))
+class Trial(NamedTuple):
+    """One call under a lineage."""
+
+    output: Any
+    changes: list[Change]
+    written: Collection[str] = ()  # the paths of leaves
 
 
-def require_none(
-    layers: Mapping[str, nn.Module],
-    before: Attributes,
-    call: Callable[[Lineage], tuple[Any, list[Change]]],
-    remedy: str = AS_A_BUFFER,
-) -> None:
-    """Try the layers from where they were `before` a call. If they pass, they end as that call left them.
+class Examiner:
+    """What is known of one module's attributes. `remedy` ends each refusal."""
 
-    `call` runs them under a lineage, and gives the output and what has changed. It restores nothing.
-    """
-    lineage, after = Lineage(), Attributes(layers)
-    before.restore_all()
-    try:
-        output, left = call(lineage)
-        first = lineage.of(nested.parts(output)), lineage.effects
-        tensors = [(one.name, x) for one in left for x in leaves_in(one.new) if isinstance(x, Tensor)]
+    def __init__(self, remedy: str = AS_A_BUFFER) -> None:
+        self._remedy = remedy
+        self._tried: set[Any] = set()
+        self._notes: dict[str, bool] = {}  # results that no call has read so far, and which are buffers
+        self._caches: set[str] = set()
+
+    @contextmanager
+    def guarding(self, layers: Mapping[str, nn.Module]) -> Iterator[None]:
+        """To go around a call. Another batch may take another way, and read a note, as after a reset."""
+        placed = []
+        for name, is_buffer in self._notes.items():
+            prefix, _, attribute = name.rpartition(".")
+            if prefix in layers and not type(layers[prefix]).__module__.startswith("torch."):
+                own = torch_private.buffers_of(layers[prefix]) if is_buffer else vars(layers[prefix])
+                placed.append((own, attribute, own.get(attribute, MISSING)))
+                own[attribute] = _Tripwire(self._refusal(name))
+        try:
+            yield
+        finally:
+            for own, attribute, value in placed:
+                if type(own.get(attribute)) is _Tripwire:
+                    own.pop(attribute) if value is MISSING else own.update({attribute: value})
+
+    def examine(
+        self,
+        layers: Mapping[str, nn.Module],
+        before: Attributes,
+        call: Callable[[Lineage], Trial],
+        train: bool,
+    ) -> None:
+        """Judge what a call has changed since `before`. `call` repeats that call, and restores nothing."""
+        if tensors := before.written_tensors():
+            raise self._refusal(tensors[0])
+        changes = [one for one in before.changes() if not one.growth or _tensors_in(one)]  # or it is a log
+        if new := {(one.name, one.growth, train) for one in changes} - self._tried:
+            after = Attributes(layers)
+            before.restore_all()
+            try:
+                self._try(call)
+            finally:
+                before.restore_all()
+            after.restore_all()
+            self._tried |= new
+        if not self._caches.isdisjoint(one.name for one in changes):
+            before.restore_containers()  # the next call may have other weights
+
+    def _try(self, call: Callable[[Lineage], Trial]) -> None:
+        def summary(trial: Trial) -> Any:
+            return lineage.of(nested.parts(trial.output)), lineage.effects, set(trial.written)
+
+        lineage = Lineage()
+        expected = summary(first := call(lineage))
+        tensors = [(one, x) for one in first.changes for x in _tensors_in(one)]
         lineage.watched = {id(x) for _, x in tensors}
-        output, again = call(lineage)
-    finally:
-        before.restore_all()
-    replaced = {one.name for one in again}
-    for name, x in tensors:
-        if id(x) in lineage.used and (x in lineage.hashes or name in replaced):
-            raise refusal(name, remedy)
-    latest = {one.name: one.new for one in left if not one.is_appended}
-    for one in again:
-        if one.name in latest and not is_same(_plain_values(latest[one.name]), _plain_values(one.new)):
-            raise refusal(one.name, remedy)
-    if left and first != (lineage.of(nested.parts(output)), lineage.effects):
-        raise refusal(next((one for one in left if one.name not in replaced), left[0]).name, remedy)
-    after.restore_all()
+        second = call(lineage)
+
+        replaced = {one.name for one in second.changes}
+        for one, x in tensors:
+            if id(x) not in lineage.used:
+                self._notes |= {one.name: one.is_buffer} if x in lineage.hashes and not one.growth else {}
+            elif x in lineage.hashes or one.name in replaced:
+                raise self._refusal(one.name)
+            else:
+                self._caches.add(one.name)
+        latest = {one.name: _plain_values(one) for one in first.changes if not one.growth}
+        for one in second.changes:
+            if one.name in latest and not is_same(latest[one.name], _plain_values(one)):
+                raise self._refusal(one.name)
+        if first.changes and expected != summary(second):
+            raise self._refusal(min(first.changes, key=lambda one: one.name in replaced).name)
+
+    def _refusal(self, name: str) -> ConfigError:
+        return ConfigError(
+            f"{name} changes in one call and is read by a later one, but only a model's buffers are carried "
+            f"from step to step and saved. {self._remedy}"
+        )
 
 
-def _plain_values(value: Any) -> tuple[Any, ...]:
-    return tuple(x for x in leaves_in(value) if isinstance(x, PLAIN))
+class _Tripwire:
+    """Stands where an ordinary loop would have the last call's value, and raises on any use."""
+
+    def __init__(self, error: ConfigError) -> None:
+        self.error = error
+
+    def _refuse(self, *args: Any) -> Any:
+        raise self.error
+
+    @classmethod
+    def __torch_function__(cls, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given: Any = args, kwargs
+        next(x for x in optree.tree_leaves(given) if type(x) is cls)._refuse()  # noqa: SLF001
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("_") else self.error
+
+    __bool__ = __len__ = __iter__ = __getitem__ = __neg__ = __pow__ = __matmul__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
 
 
-def refusal(name: str, remedy: str = AS_A_BUFFER) -> ConfigError:
-    return ConfigError(
-        f"{name} changes in one call and is read by the next, but only a model's buffers are carried from "
-        f"step to step and saved. {remedy}"
-    )
+def _tensors_in(change: Change) -> list[Tensor]:
+    return [x for x in leaves_in(change.new) if isinstance(x, Tensor)]
+
+
+def _plain_values(change: Change) -> tuple[Any, ...]:
+    return tuple(x for x in leaves_in(change.new) if isinstance(x, PLAIN))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from purefit._internal import interception, memory, nested, torch_private
 from purefit.errors import ConfigError
 from purefit.module import hidden_state, writes
-from purefit.module.attributes import Attributes, Change
+from purefit.module.attributes import Attributes
 
 
 class LossModule:
@@ -24,11 +24,11 @@ class LossModule:
             )
         self.module, self._device, self._dtype = module, device, dtype
         self._sent: dict[int, tuple[Tensor, int, Tensor]] = {}  # tensors that lie on another device
-        self._harmless: set[str] = set()
+        self._examiner = hidden_state.Examiner("Move it into the model, as a buffer")
         self.current()
 
     def current(self, convert: Callable[[Tensor], Tensor] = lambda x: x) -> nn.Module:
-        """A shallow copy. It is in eval mode, or a network inside it would change its statistics."""
+        """A shallow copy. torch's own layers are in eval mode, or they would change their statistics."""
         return self._copy(self.module, convert)
 
     def _copy(self, layer: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
@@ -36,9 +36,8 @@ class LossModule:
             return convert(self._placed(x)) if isinstance(x, Tensor) else x
 
         twin = torch_private.shallow_copy(layer, placed, lambda child: self._copy(child, convert))
-        vars(twin).update(
-            {name: placed(x) for name, x in vars(layer).items() if isinstance(x, Tensor)}, training=False
-        )
+        vars(twin).update({name: placed(x) for name, x in vars(layer).items() if isinstance(x, Tensor)})
+        twin.training = layer.training and not type(layer).__module__.startswith("torch.")
         return twin
 
     def _placed(self, x: Tensor) -> Tensor:
@@ -59,20 +58,19 @@ class LossModule:
             twin = self.current(copies.add)
             layers = dict(twin.named_modules(prefix=type(twin).__name__))
             before, held = Attributes(layers), dict(twin.named_buffers())
-            value = twin(prediction, target)
+            with self._examiner.guarding(layers):
+                value = twin(prediction, target)
             if copies.take_written() or any(x is not held.get(k, x) for k, x in twin.named_buffers()):
                 raise ConfigError(
                     f"the loss {type(twin).__name__} changes a tensor of its own, but only the model's "
                     "buffers are carried from step to step and saved. Move that part of it into the model"
                 )
-        if new := {one.name for one in before.changes() if hidden_state.needs_trial(one)} - self._harmless:
 
-            def call(lineage: hidden_state.Lineage) -> tuple[Any, list[Change]]:
-                lineage.begin(nested.parts((prediction, target)))
-                start = Attributes(layers)
-                with lineage:
-                    return twin(prediction, target), start.changes()
+        def call(lineage: hidden_state.Lineage) -> hidden_state.Trial:
+            lineage.begin(nested.parts((prediction, target)))
+            start = Attributes(layers)
+            with lineage:
+                return hidden_state.Trial(twin(prediction, target), start.changes())
 
-            hidden_state.require_none(layers, before, call, "Move it into the model, as a buffer")
-            self._harmless |= new
+        self._examiner.examine(layers, before, call, True)
         return value

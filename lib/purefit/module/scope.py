@@ -46,8 +46,11 @@ class Scope(ExitStack):
         self.callback(_current.reset, _current.set(self))
         return self
 
+    def has_called(self, owner: Any) -> bool:
+        return id(owner) in self._restored
+
     def restore_at_end(self, owner: Any, attributes: Attributes) -> None:
-        if id(owner) not in self._restored:
+        if not self.has_called(owner):
             self._restored.add(id(owner))
             self.callback(attributes.restore)
 

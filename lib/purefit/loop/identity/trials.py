@@ -13,6 +13,7 @@ from purefit import distributed, tree
 from purefit._internal import nested, seeding
 from purefit.checkpoint import run_folder
 from purefit.compiler.outcomes import Outcomes
+from purefit.errors import RunFolderError
 from purefit.loop.identity import sketch, trial_states
 from purefit.loop.identity.sketch import Sketch
 from purefit.loop.identity.trial_states import Kind
@@ -82,7 +83,7 @@ class Trials:
     def _attempt(self, name: str) -> Summary | None:
         try:
             return self.take(name, calibrate=True)
-        except Warning:  # the user has made it an error, and it may not come again
+        except (Warning, RunFolderError):  # neither may come again in the run's own steps
             raise
         except Exception:  # if the step itself is at fault, the run's first step raises it again
             return None
