@@ -50,7 +50,16 @@ def main(folder: Path = Path(), rounds: int = 5, steps: int = 200, threads: int 
 
     plain, stopped, lost = [], [], []
     with tempfile.TemporaryDirectory(dir=folder) as root:
-        run = pf.train(step, state, [None], (rounds + 2) * steps, Path(root, "run"), save_every=steps, keep=1)
+        run = pf.train(
+            step,
+            state,
+            [None],
+            (rounds + 2) * steps,
+            Path(root, "run"),
+            save_every=steps,
+            keep=1,
+            probe=False,
+        )
         for done, _ in enumerate(run, 1):
             if done % steps == steps - 1 and done > steps:  # the last save is over, and the next is not begun
                 save, half = done + 1 - steps, steps // 2 - 1

@@ -31,7 +31,8 @@ def main(
 
     Args:
         data: The corpora that docs/development.md lists.
-        rows: By default all. CPU: quick, base, mlp, cnn, short, beam, start. GPU: base, multi30k, repeat.
+        rows: By default all. CPU: quick, base, mlp, cnn, short, beam, start, models.
+            GPU: base, multi30k, repeat.
         device: cpu or cuda.
         fashion: Fashion-MNIST's `.gz` files.
         run: A finished multi30k-quick run for the search. By default one is trained.

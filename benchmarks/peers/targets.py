@@ -1,13 +1,14 @@
 """Each row of the comparison: who runs on what, and what purefit must reach."""
 
 import dataclasses
+import statistics
 import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import purefit as pf
-from benchmarks.peers import commands, fitting, search, training, turns
+from benchmarks.peers import commands, fitting, models, search, training, turns
 from benchmarks.peers.report import Race, Report
 from purefit.translation import PRESETS, Corpus
 
@@ -100,6 +101,18 @@ def short(bench: Bench) -> None:
     bench.report.at_most("a short `fit`, time of Poutyne's", 1 / lead(race), 2)
 
 
+def own_models(bench: Bench) -> None:
+    leads = []
+    for name, task in models.TASKS.items():
+        precision = "fp32" if name in ("LSTM", "MLP") else pf.fastest_precision(bench.device)
+        race = bench.race(name, "steps", models.contestants(task, precision, bench.device))
+        leads.append(race.best("purefit", "compiled").rate / race.best(but=OURS).rate)
+        bench.report.at_least(f"{name}, compiled, over the faster peer", leads[-1], 1.1)
+        eagerly = race.best("purefit", "eager").rate / race.best("plain loop").rate
+        bench.report.at_least(f"{name}, eager, over the plain loop", eagerly, 0.7 if name == "MLP" else 0.9)
+    bench.report.at_least("the six models, geometric mean", statistics.geometric_mean(leads), 1.5)
+
+
 def beam(bench: Bench) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if bench.run is None:
@@ -143,5 +156,5 @@ def repeat(bench: Bench) -> None:
     bench.report.holds("two seeded runs and a resumed one have the same bits", same)
 
 
-CPU_ROWS = {row.__name__: row for row in (quick, base, mlp, cnn, short, beam, start)}
+CPU_ROWS = {row.__name__: row for row in (quick, base, mlp, cnn, short, beam, start)} | {"models": own_models}
 GPU_ROWS = {"base": gpu_base, "multi30k": gpu_multi30k, "repeat": repeat}

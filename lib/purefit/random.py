@@ -179,6 +179,8 @@ def dropout(key: Key, x: Tensor, rate: float | Tensor) -> Tensor:
     else:
         scale = 1 / (1 - rate) if rate < 1 else 1.0
     kept = ~bernoulli(key, rate, x.shape)
-    # Eager code keeps the mask for the backward pass, where booleans are smallest. Compiled CPU code would
-    # store those one at a time.
-    return x * (kept if memory.is_real(kept) else kept.to(x.dtype)) * scale
+    if memory.is_real(kept):  # autograd keeps the mask, which is smallest as booleans
+        return (
+            (x * kept).mul_(scale) if x.is_floating_point() and isinstance(scale, float) else x * kept * scale
+        )
+    return x * kept.to(x.dtype) * scale  # compiled CPU code would store booleans one at a time

@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import time
 
 import pytest
 import torch
@@ -170,6 +171,8 @@ def test_a_file_that_cannot_be_shared_is_written_again(fit, fault, tmp_path, mon
 
     def hook(event):
         if isinstance(event, pf.hooks.EpochStart) and (event.phase, event.epoch) == ("train", 3):
+            while 6 not in pf.checkpoint.steps(tmp_path):
+                time.sleep(0.01)
             if fault == "damage":
                 os.truncate(tmp_path / "step-00000006" / "frozen.safetensors", 1000)
             else:

@@ -383,9 +383,9 @@ def once_full(self, x):
 @pytest.mark.filterwarnings("ignore::purefit.EagerWarning")
 def test_state_that_only_a_later_batch_reads_is_refused_then(make, inputs, way):
     step, state = training(build(make))
-    state = fold(step := way(step), state, [(x, Y) for x in inputs[:-1]])
+    state, _ = (step := way(step))(state, (inputs[0], Y))
     with pytest.raises(pf.ConfigError, match=r"Net\.(h|queue) changes"):
-        step(state, (inputs[-1], Y))
+        fold(step, state, [(x, Y) for x in inputs[1:]])
 
 
 def test_an_attribute_that_keeps_track_of_a_buffer_is_refused():

@@ -57,7 +57,7 @@ def moved(x: Tensor, like: Tensor | None = None) -> Tensor:
 
 def for_reading(x: Tensor) -> Tensor:
     """`x` for code that takes its address and only reads there. torch would end the sharing for that."""
-    return torch_private.unshared_alias(x) if is_real(x) and torch_private.is_lazy_clone(x) else x
+    return torch_private.unshared_alias(x) if torch_private.is_lazy_clone(x) and is_real(x) else x
 
 
 def is_shared(x: Tensor, other: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Saving while training goes on."""
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -40,11 +41,13 @@ class BackgroundSaver:
         self.wait()
         self._running = self._thread.submit(write, tree.map_with_path(self._snapshot, state))
 
-    def run(self, write: Callable[[], Any]) -> None:
-        """Have the thread call `write`, and wait. Nothing is copied, and an error still comes later."""
+    def start_in_place(self, write: Callable[[Callable[[], Any]], Any]) -> None:
+        """Call `write` with no copy, and wait until it calls its argument: the state may then change."""
         self.wait()
-        self._running = self._thread.submit(write)
-        self._running.exception()
+        is_free = threading.Event()
+        self._running = self._thread.submit(write, is_free.set)
+        self._running.add_done_callback(lambda _: is_free.set())
+        is_free.wait()
 
     def _snapshot(self, path: str, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):

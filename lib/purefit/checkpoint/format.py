@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,7 +37,14 @@ class Frozen(NamedTuple):
     is_same: bool = False
 
 
-def write(folder: Path, step: int, leaves: dict[str, Any], extras: Any, frozen: Frozen) -> None:
+def write(
+    folder: Path,
+    step: int,
+    leaves: dict[str, Any],
+    extras: Any,
+    frozen: Frozen,
+    on_written: Callable[[], Any],
+) -> None:
     """Fill the empty `folder` with `leaves` by path and with plain `extras`, and wait for the disk."""
     tensors, values = {}, {}
     for path, leaf in leaves.items():
@@ -61,22 +68,28 @@ def write(folder: Path, step: int, leaves: dict[str, Any], extras: Any, frozen: 
     tensors |= {f"{_EXTRAS}{index}": tensor for index, tensor in enumerate(extra_tensors)}
     (folder / MANIFEST).write_text(json.dumps(manifest, sort_keys=True), encoding="utf-8")
     apart = {_TREE + path: tensors.pop(_TREE + path) for path in frozen.paths}
-    sums = _sum(folder, MANIFEST) + _written(folder, TENSORS, tensors)
+    _write_tensors(folder, TENSORS, tensors)
+    on_written()
+    sums = _sum(folder, MANIFEST) + _sum(folder, TENSORS)
     (folder / SUMS).write_bytes(sums + (_shared(folder, apart, frozen) if apart else b""))
     for file in folder.iterdir():
         files.sync(file)
     files.sync(folder)
 
 
-def _written(folder: Path, name: str, tensors: dict[str, Tensor]) -> bytes:
+def _write_tensors(folder: Path, name: str, tensors: dict[str, Tensor]) -> None:
     save_tensors(folder / name, tensors)
     shutil.copymode(folder / MANIFEST, folder / name)  # safetensors lets only the owner read
-    return _sum(folder, name)
 
 
 def _shared(folder: Path, tensors: dict[str, Tensor], frozen: Frozen) -> bytes:
     """Give `folder` the file of frozen leaves, by a link if the earlier one is whole and the same."""
-    own = None if frozen.is_same else _written(folder, FROZEN, tensors)
+
+    def written() -> bytes:
+        _write_tensors(folder, FROZEN, tensors)
+        return _sum(folder, FROZEN)
+
+    own = None if frozen.is_same else written()
     with contextlib.suppress(OSError):  # it is gone, or the file system has no links
         if (earlier := frozen.earlier) is not None and not (earlier / FROZEN).is_symlink():
             found = _sum(earlier, FROZEN)
@@ -84,7 +97,7 @@ def _shared(folder: Path, tensors: dict[str, Tensor], frozen: Frozen) -> bytes:
                 (link := folder / f"{FROZEN}.link").hardlink_to(earlier / FROZEN)
                 link.replace(folder / FROZEN)
                 return found
-    return own or _written(folder, FROZEN, tensors)
+    return own or written()
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

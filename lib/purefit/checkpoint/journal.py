@@ -1,8 +1,9 @@
 """The run folder's side of the loop. Every rank calls it, and rank 0 alone touches the disk."""
 
+import functools
 import time
 import warnings
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -103,7 +104,7 @@ class Journal:
         is_same = self._frozen.update(leaves := tree.flatten(state)) and self._has_saved
         values, changing, self._has_saved = self._frozen.values, self._without_frozen(leaves), False
 
-        def write(snapshot: dict[str, Any]) -> None:
+        def write(snapshot: dict[str, Any], on_written: Callable[[], Any] | None = None) -> None:
             files.sync(rows.path)
             if step not in self._own and step in checkpoint.steps(self.folder):
                 warnings.warn(f"{self.folder} keeps your own checkpoint of step {step}", stacklevel=1)
@@ -112,7 +113,9 @@ class Journal:
             frozen = Frozen(
                 values, None if earlier is None else store.folder_of(self.folder, earlier), is_same
             )
-            checkpoint.save(self.folder, step, snapshot | values, extras=extras, frozen=frozen)
+            checkpoint.save(
+                self.folder, step, snapshot | values, extras=extras, frozen=frozen, on_written=on_written
+            )
             self._has_saved = True
             self._own = sorted({*self._own, step})
             for old in [one for one in self._own if one <= step][: -self._keep]:
@@ -125,7 +128,7 @@ class Journal:
         elif _is_worth_copying(changing):
             self._saver.start(changing, write)
         else:
-            self._saver.run(lambda: write(changing))
+            self._saver.start_in_place(functools.partial(write, changing))
         self._saved_at = time.monotonic()
 
     def wait(self) -> None:
@@ -133,5 +136,5 @@ class Journal:
 
 
 def _is_worth_copying(leaves: dict[str, Any]) -> bool:
-    """Whether training should go on while a copy is written. In a large state's own memory, it should not."""
+    """Whether to copy the state for the writing thread. A large one's copy would raise the peak."""
     return sum(x.nbytes for x in leaves.values() if isinstance(x, Tensor) and x.is_cpu) <= _MOST_COPIED

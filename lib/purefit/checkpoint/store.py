@@ -4,7 +4,7 @@ import re
 import shutil
 import threading
 import warnings
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
@@ -55,12 +55,13 @@ def save(
     *,
     extras: Any = None,
     frozen: format.Frozen | None = None,
+    on_written: Callable[[], Any] | None = None,
 ) -> Path:
     """Write `tree` as the checkpoint of `step`, whole or not at all, and return its folder.
 
     A whole checkpoint is never replaced: saving other values under its step is an error. `extras` is
     plain data, which `read` gives back and `restore` ignores. By `frozen`, a run shares its frozen weights
-    among its checkpoints.
+    among its checkpoints. `on_written` is called once the other leaves may change again.
     """
     step = step.__index__()
     if step < 0:
@@ -73,7 +74,9 @@ def save(
                 if not leftover.is_symlink():
                     shutil.rmtree(leftover)
             partial.mkdir(parents=True)
-            format.write(partial, step, flatten(tree), extras, frozen or format.Frozen())
+            format.write(
+                partial, step, flatten(tree), extras, frozen or format.Frozen(), on_written or (lambda: None)
+            )
             _publish(partial, folder)
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"cannot save checkpoint {folder}: {error}") from error

@@ -2,6 +2,9 @@
 
 import dataclasses
 import enum
+import functools
+import itertools
+import operator
 import threading
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -38,7 +41,7 @@ class Flat(NamedTuple):
 
     def rebuild(self, tensors: Sequence[Any]) -> Any:
         leaves = [*tensors, *reversed(self.values)]
-        return self.structure.unflatten([leaves[index] for index in self.indices])
+        return self.structure.unflatten(map(leaves.__getitem__, self.indices))
 
     def signature(self) -> tuple[Any, ...]:
         """What a program is specific to, apart from Python values."""
@@ -67,8 +70,13 @@ def flatten(tree: Any) -> Flat:
     leaves, structure = optree.tree_flatten(tree, namespace=NAMESPACE)
     if not _leaf_types.issuperset(map(type, leaves)) and any([_learn(leaf) for leaf in leaves]):  # noqa: C419
         return flatten(tree)
-    tensors: list[Tensor] = []
-    values: list[Any] = []
+    # A state has hundreds of leaves, so the usual case has no loop in Python: no array, and no tensor twice.
+    is_tensor = tuple(map(isinstance, leaves, itertools.repeat(Tensor)))
+    tensors: list[Any] = list(itertools.compress(leaves, is_tensor))
+    values: list[Any] = list(itertools.compress(leaves, map(operator.not_, is_tensor)))
+    if len(set(map(id, tensors))) == len(tensors) and not any(isinstance(x, np.ndarray) for x in values):
+        return Flat(tensors, values, _indices(is_tensor), structure)
+    tensors, values = [], []
     indices, seen = [], dict[int, int]()
     for leaf in leaves:
         if isinstance(leaf, Tensor) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"):
@@ -79,6 +87,12 @@ def flatten(tree: Any) -> Flat:
             indices.append(~len(values))
             values.append(leaf)
     return Flat(tensors, values, tuple(indices), structure)
+
+
+@functools.lru_cache(64)
+def _indices(is_tensor: tuple[bool, ...]) -> tuple[int, ...]:
+    tensors, values = itertools.count(), itertools.count()
+    return tuple(next(tensors) if one else ~next(values) for one in is_tensor)
 
 
 def _learn(leaf: Any) -> bool:

@@ -4,6 +4,7 @@ Memory is reused only if a donating call returned it and one tensor alone refers
 raises on every use. Any other leaf is copied first, and keeps its values.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -127,5 +128,11 @@ def _reissue(leaf: Tensor) -> Tensor:
 
 
 def _retire(leaf: Tensor) -> None:
-    leaf.data = leaf.new_empty(0)  # lets go of the memory, so that its new tensor is the sole owner
+    leaf.data = _empty(leaf.dtype, leaf.device)  # lets go of the memory, so its new tensor is the sole owner
     leaf.__class__ = _Donated
+
+
+@functools.cache
+def _empty(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)

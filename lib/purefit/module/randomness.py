@@ -236,7 +236,7 @@ def _attention(
     if bias is not None:
         scores = scores + (bias if blind is None else bias.masked_fill(blind, 0))
     weights = scores.softmax(-1).to(value.dtype)
-    del scores
+    del scores  # they are as large as all else together
     attended = random.dropout(next_key(), weights, dropout_p) @ value
     return attended if blind is None else attended.masked_fill(blind, 0)
 
