@@ -1,6 +1,34 @@
-"""Keeping the C allocator from returning memory that the next step needs again."""
+"""Hints to the C allocator and to Linux about the memory of CPU tensors. None changes a value."""
+
+import ctypes
+import mmap
+import sys
 
 import torch
+from torch import Tensor
+
+LARGE_BYTES = 2**24  # glibc soon hands such a block back, so each step gets fresh pages for it
+_HUGE_PAGES, _PAGE_OUT = 14, 21  # for `madvise`
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def _advise(x: Tensor, advice: int) -> None:
+    """About the pages that lie wholly in the dense tensor `x`."""
+    start = x.data_ptr() + -x.data_ptr() % mmap.PAGESIZE
+    pages = (x.data_ptr() + x.nbytes - start) // mmap.PAGESIZE
+    if _LIBC is not None and pages > 0:
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(pages * mmap.PAGESIZE), advice)
+
+
+def with_huge_pages(x: Tensor) -> Tensor:
+    """A new, large tensor. Faulting it in by small pages takes ten times as long as by huge ones."""
+    _advise(x, _HUGE_PAGES)
+    return x
+
+
+def page_out(x: Tensor) -> None:
+    """Give back the pages of a tensor in a mapped file. They are read again if anyone wants them."""
+    _advise(x, _PAGE_OUT)
 
 
 def keep_freed_memory() -> None:

@@ -4,17 +4,12 @@ A model's weights are copied at each boundary, so that nobody sees another's wri
 model, to the state, to each call, to a hook. Most of those copies are never written to.
 """
 
-import ctypes
-import mmap
-import sys
-
 import torch
 from torch import Tensor
 
-from purefit._internal import torch_private
+from purefit._internal import heap, torch_private
 
 _LEAST_ON_GPU = 2**20  # bytes. There the copy that is put off stalls the device, and a small one is free now.
-_MADV_PAGEOUT = 21
 
 
 def is_real(x: Tensor) -> bool:
@@ -47,11 +42,8 @@ def moved(x: Tensor, like: Tensor | None = None) -> Tensor:
     x = x.detach()
     fits = like is None or (like.stride(), like.device) == (x.stride(), x.device)
     copy = clone(x) if like is None or fits else torch.empty_like(like).copy_(x)
-    if sys.platform == "linux" and is_real(x) and x.is_cpu and not x.untyped_storage().resizable():
-        start, size = x.data_ptr(), x.nbytes
-        if (size := size - -start % mmap.PAGESIZE) >= mmap.PAGESIZE and x.is_contiguous():
-            first, length = start + -start % mmap.PAGESIZE, size - size % mmap.PAGESIZE
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(length), _MADV_PAGEOUT)
+    if is_real(x) and x.is_cpu and x.is_contiguous() and not x.untyped_storage().resizable():
+        heap.page_out(x)
     return copy
 
 

@@ -48,6 +48,11 @@ def is_small(graph: Graph) -> bool:
     return sum(one.nbytes for one in values if isinstance(one, Layout)) <= _SMALL_BYTES
 
 
+def is_large(result: Layout) -> bool:
+    """Whether its fresh memory costs enough that we should allocate it, and not ATen."""
+    return result.device.type == "cpu" and result.nbytes >= heap.LARGE_BYTES
+
+
 def lower(graph: Graph, options: Options, known: dict[str, Any]) -> Plan:
     """`known` holds the code of the regions that were lowered before, and gains that of new ones."""
     split = options.generates_code if options.by_layer is None else options.by_layer
@@ -88,6 +93,8 @@ def _is_operator(node: Node) -> bool:
 
 
 def _is_single(region: Region) -> bool:
+    if any(is_large(layout(node)) for node in region.outputs):
+        return False
     names = [operators.name_of(x) for x in region.nodes if not is_view(x.target) and not operators.is_item(x)]
     return len([name for name in names if name != "empty_strided"]) == 1 and "batch_norm" not in names[0]
 

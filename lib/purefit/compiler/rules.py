@@ -14,8 +14,9 @@ aten = torch.ops.aten
 
 def _picks(scores: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
     """`[rows, classes]`, true at each label that counts."""
-    classes = torch.arange(scores.shape[1], device=scores.device)
-    return (labels[:, None] == classes) & (labels != ignore_index)[:, None]
+    # In 32 bits, of which a vector holds as many as of the scores. The labels' range has been checked.
+    classes = torch.arange(scores.shape[1], dtype=torch.int32, device=scores.device)
+    return torch.where(labels == ignore_index, -1, labels).int()[:, None] == classes
 
 
 def nll_loss(

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from purefit._internal import heap
 from purefit.compiler import graphs, interpreting, operators
 from purefit.compiler.cpu.libraries import Kernel
 from purefit.compiler.graphs import base_of
 from purefit.compiler.layouts import Layout, layout
-from purefit.compiler.lowering import Plan
+from purefit.compiler.lowering import Plan, is_large
 from purefit.compiler.recorder import is_view
 from purefit.compiler.regions import Region, reads_of
+
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
 
 class CheckFailedError(Exception):
@@ -36,6 +39,7 @@ class _Writer:
             "__name__": __name__,
             "CheckFailedError": CheckFailedError,
             "empty": torch.empty_strided,
+            "with_huge_pages": heap.with_huge_pages,
             "mark_written": torch.autograd.graph.increment_version,
         }
         inputs, outputs = graphs.inputs_of(plan.graph), graphs.outputs_of(plan.graph)
@@ -87,7 +91,8 @@ class _Writer:
 
     def _allocate(self, variable: str, wanted: Layout) -> None:
         options = f"dtype={self._constant(wanted.dtype)}, device={self._constant(wanted.device)}"
-        self.lines.append(f"{variable} = empty({wanted.shape}, {wanted.stride}, {options})")
+        blank = f"empty({wanted.shape}, {wanted.stride}, {options})"
+        self.lines.append(f"{variable} = {f'with_huge_pages({blank})' if is_large(wanted) else blank}")
 
     def _conform(self, node: Node) -> None:
         if isinstance(layout(node), Layout) and node not in self._any_layout:
@@ -108,7 +113,11 @@ class _Writer:
 
     def _call(self, node: Node) -> list[Node]:
         arguments = [*map(self._text, node.args), *(f"{k}={self._text(x)}" for k, x in node.kwargs.items())]
-        call = f"{self._constant(interpreting.callable_for(node))}({', '.join(arguments)})"
+        target = interpreting.callable_for(node)
+        if target in _PRODUCTS and is_large(layout(node)) and layout(node).is_contiguous:
+            self._allocate(self._variables[node], layout(node))
+            target, arguments = target.overloadpacket.out, [*arguments, f"out={self._variables[node]}"]
+        call = f"{self._constant(target)}({', '.join(arguments)})"
         if operators.is_item(node):
             call = f"{arguments[0]}[{arguments[1]}]"
         self.lines.append(f"{self._variables[node]} = {call}")

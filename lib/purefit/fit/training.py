@@ -37,6 +37,7 @@ from purefit.step import Step, init_state, make_train_step
 from purefit.tree import Tree
 
 _LARGE = 2**21  # parameters. With fewer, spare copies of the state cost less than the means to avoid them.
+_PARKED = 4  # times as many, and it repays to write each best state to the disk
 
 
 def fit(
@@ -169,7 +170,7 @@ def fit(
     start = int(resume.history[-1]["step"]) if resume else 0
     if best is not None:
         parking = PerEpoch(Parking(best, math.inf if run_dir is None else start))
-        watching += [best, parking] if is_large else [best]
+        watching += [best, parking] if tree.count(state.params) >= _PARKED * _LARGE else [best]
 
     overwrites = is_large and not is_own_step
     planned_step = PlannedStep(

@@ -117,11 +117,15 @@ class _ModuleFunction:
         if (enclosing := scope.current()) is not None:
             enclosing.modules_own |= {id(x): path for path, x in self.trained.items()}
         hooks = interception.depends_on(self._gradient_hooks, "a hook on a parameter")
-        if self.layers.are_inert() and not hooks and not borrowing.is_extended():
-            with self.layers.holding(leaves, flags):  # the guards below take longer than a small model
+        is_inert = self.layers.are_inert()  # the guards below take longer than a small model
+        if is_inert and not hooks and not borrowing.is_extended():
+            with self.layers.holding(leaves, flags):
                 return self.module(*map(_own, args), **kwargs), dict(buffers)
 
         copies = self._copies(leaves, enclosing, hooks)
+        if is_inert:
+            with borrowing.loan(self._borrowed(copies, flags, enclosing), self.layers.ids):
+                return self.module(*map(_own, args), **kwargs), dict(buffers)
         is_first = enclosing is None or not enclosing.has_called(self)
         run = functools.partial(self._run, key, args, kwargs)
         again = functools.partial(self._recomputing, leaves, flags)
