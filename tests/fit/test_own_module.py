@@ -198,3 +198,8 @@ def test_a_run_folder_refuses_a_loss_with_a_state_that_it_could_not_save(tmp_pat
 
     with pytest.raises(pf.RunFolderError, match="state of its own"):
         pf.fit(build(scaled), "sgd", annealed, BATCHES, epochs=1, run_dir=tmp_path)
+
+
+def test_a_model_of_any_trees_takes_hooks():
+    model = pf.Model(torch.ones(3, 1).double(), None, lambda w, buffers, key, x, train: (x @ w, buffers))
+    assert len(fit(model, id).history) == 2

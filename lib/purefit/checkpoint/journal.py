@@ -31,7 +31,7 @@ class Journal:
         self._own: list[int] = []  # the steps of the checkpoints that this run wrote, oldest first
         self._id: str | None = None
         self._frozen = FrozenLeaves({}, ())
-        self._has_saved = False  # in this start
+        self._last_saved: int | None = None  # in this start
 
     @contextmanager
     def opened(self, *, by_hand: bool) -> Iterator[tuple[Record, Checkpoint | None]]:
@@ -101,22 +101,23 @@ class Journal:
         rows.flush()
         extras = tree.to_device(tree.copy({**extras, ownership.RUN: self._id}), "cpu")
         self._saver.wait()
-        is_same = self._frozen.update(leaves := tree.flatten(state)) and self._has_saved
-        values, changing, self._has_saved = self._frozen.values, self._without_frozen(leaves), False
+        is_same = self._frozen.update(leaves := tree.flatten(state)) and self._last_saved is not None
+        values, changing = self._frozen.values, self._without_frozen(leaves)
+        earlier = self._last_saved or max((one for one in self._own if one < step), default=None)
+        self._last_saved = None
 
         def write(snapshot: dict[str, Any], on_written: Callable[[], Any] | None = None) -> None:
             files.sync(rows.path)
             if step not in self._own and step in checkpoint.steps(self.folder):
                 warnings.warn(f"{self.folder} keeps your own checkpoint of step {step}", stacklevel=1)
                 return
-            earlier = max((one for one in self._own if one < step), default=None)
             frozen = Frozen(
                 values, None if earlier is None else store.folder_of(self.folder, earlier), is_same
             )
             checkpoint.save(
                 self.folder, step, snapshot | values, extras=extras, frozen=frozen, on_written=on_written
             )
-            self._has_saved = True
+            self._last_saved = step
             self._own = sorted({*self._own, step})
             for old in [one for one in self._own if one <= step][: -self._keep]:
                 if old not in kept:

@@ -125,11 +125,12 @@ def fit(
     }
 
     # The step and its first state.
-    given = model, optimizer, as_model(model)
+    copied = as_model(model)
+    originals = Originals(model, optimizer, copied) if hooks else None
     optimizer = optim.resolve(
         optimizer, trainable_parameters(model) if isinstance(model, nn.Module) else None
     )
-    model, accumulates, is_own_step = placed(given[2], device), micro_batches > 1, step is not None
+    model, accumulates, is_own_step = placed(copied, device), micro_batches > 1, step is not None
     state = init_state(model.params, optimizer, seed, model.buffers)
     is_large = tree.count(state.params) >= _LARGE
     state = state.replace(opt_state=_sharing_zeros(state.opt_state)) if is_large else state
@@ -155,8 +156,7 @@ def fit(
     best = Best(monitor, mode, in_memory=True) if monitor else None
     plan = CompilePlan(compile, planned, loss_fn and functools.partial(loss_of, loss_fn))
     watching: list[Hook] = [*hooks, Progress(planned)] if progress else list(hooks)
-    if hooks:
-        originals = Originals(*given)
+    if originals is not None:
         watching.append(PerEpoch(originals) if all(isinstance(x, PerEpoch) for x in hooks) else originals)
     if valid is not None:
         sources["validation"] = agreement.source(valid, **options[1])
@@ -202,7 +202,7 @@ def fit(
         max_nonfinite=max_nonfinite,
         scan=not (is_own_step or is_large),
     )
-    del state, given  # or the first one would stay in memory to the end
+    del state, copied  # or the first one would stay in memory to the end
     [(state, _)] = collections.deque(states, maxlen=1)
 
     if epochs is not None and (had := len(epoch_hook.history)) > epochs:

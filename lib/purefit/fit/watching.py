@@ -74,7 +74,7 @@ class Originals:
 
     def _changed_tensor(self, state: Any) -> str | None:
         """Loading the weights of `state` into the module, to sample from it, changes nothing that matters."""
-        current = {} if state is None else state.params | state.buffers
+        current = state.params | state.buffers if state is not None and self._tensors else {}
         for name, x in self._tensors.items():
             if x.numel() > _SMALL and _mark(x)[1:] == self._marks[name][1:]:
                 continue

@@ -21,9 +21,8 @@ from purefit.module.model import HELD, Model
 from purefit.module.scope import Written
 from purefit.random import Key
 
-_SMALL_BUFFER = (
-    2**16
-)  # elements. torch does not count all writes to statistics, so these are always returned.
+# torch does not count all writes to statistics, so buffers of up to so many elements are always returned.
+_SMALL_BUFFER = 2**16
 
 
 def from_module(module: nn.Module) -> Model:
