@@ -177,7 +177,23 @@ def small_buckets():
         return by_hand(pf.all_reduce)
 
 
+def writing():
+    """A write to a parameter on all ranks alike, and one to a frozen weight that only rank 1 makes."""
+
+    def clamp(layer, inputs):
+        layer.weight.data.clamp_(-0.2, 0.2)
+        if pf.distributed.world().rank == 1:
+            layer.bias.data.mul_(1)
+
+    net = network()
+    first = next(layer for layer in net.modules() if isinstance(layer, nn.Linear))
+    first.bias.requires_grad_(False)
+    first.register_forward_pre_hook(clamp)
+    return fit(labelled(8), net, batch_size=4)
+
+
 LIKE_ONE_PROCESS = {
+    "fit a module that writes to its weights": writing,
     "train": lambda: by_hand(pf.all_reduce, logged=("loss", "weight", "grad_norm", "rows")),
     "train with small buckets": small_buckets,
     "train with all_reduce outside accumulate": lambda: by_hand(outside, 2),
