@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from purefit._internal import origins, torch_private
+from purefit._internal.context import setting
 
 Setup: TypeAlias = Callable[[], AbstractContextManager[Any]]
 Result = TypeVar("Result")
@@ -35,13 +36,13 @@ _current: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 @contextmanager
 def recording() -> Iterator[Recording]:
-    token = _current.set(started := Recording())
-    try:
-        # A model that is recomputed must find the recording, and a GPU's own backward thread would not.
-        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            yield started
-    finally:
-        _current.reset(token)
+    # A model that is recomputed must find the recording, and a GPU's own backward thread would not.
+    with (
+        setting(_current, started := Recording()),
+        torch.enable_grad(),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield started
 
 
 _hooks_seen: ContextVar[int] = ContextVar("hooks_seen", default=0)

@@ -5,14 +5,15 @@ an interceptor, which may do the same work in another way.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import torch
 
 from purefit._internal import torch_private
+from purefit._internal.context import setting
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -25,13 +26,8 @@ def current() -> Interceptor | None:
     return None if torch.compiler.is_dynamo_compiling() else _interceptor.get()
 
 
-@contextmanager
-def intercepted_by(interceptor: Interceptor | None) -> Iterator[None]:
-    token = _interceptor.set(interceptor)
-    try:
-        yield
-    finally:
-        _interceptor.reset(token)
+def intercepted_by(interceptor: Interceptor | None) -> AbstractContextManager[None]:
+    return setting(_interceptor, interceptor)
 
 
 def interceptable(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

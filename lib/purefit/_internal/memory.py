@@ -9,7 +9,7 @@ from torch import Tensor
 
 from purefit._internal import heap, torch_private
 
-_LEAST_ON_GPU = 2**20  # bytes. There the copy that is put off stalls the device, and a small one is free now.
+_LEAST_ON_GPU = 2**20  # bytes. A delayed copy stalls a GPU, so a smaller tensor is copied at once.
 
 
 def is_real(x: Tensor) -> bool:
@@ -40,8 +40,10 @@ def moved(x: Tensor, like: Tensor | None = None) -> Tensor:
     back. They are read again if anyone wants them.
     """
     x = x.detach()
-    fits = like is None or (like.stride(), like.device) == (x.stride(), x.device)
-    copy = clone(x) if like is None or fits else torch.empty_like(like).copy_(x)
+    if like is None or (like.stride(), like.device) == (x.stride(), x.device):
+        copy = clone(x)
+    else:
+        copy = torch.empty_like(like).copy_(x)
     if is_real(x) and x.is_cpu and x.is_contiguous() and not x.untyped_storage().resizable():
         heap.page_out(x)
     return copy

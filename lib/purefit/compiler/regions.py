@@ -105,7 +105,7 @@ def _producer(node: Node) -> Node:
 def _recomputed(graph: Graph, fused: set[Node]) -> set[Node]:
     """What follows from single numbers alone, as a dropout mask does. Each reader computes it for itself.
 
-    So it does a stored tensor times a number, such as a scaled gradient, or both would be in memory at once.
+    A stored tensor times a number, such as a scaled gradient, is treated alike, so that it is never stored.
     """
     reading = [
         node for node in graph.nodes if node not in fused and (_is_operation(node) or node.target is take)

@@ -37,7 +37,7 @@ from purefit.step import Step, init_state, make_train_step
 from purefit.tree import Tree
 
 _LARGE = 2**21  # parameters. With fewer, spare copies of the state cost less than the means to avoid them.
-_PARKED = 4  # times as many, and it repays to write each best state to the disk
+_PARKED = 4  # with this many times `_LARGE` parameters, each best state is worth writing to the disk
 
 
 def fit(

@@ -12,6 +12,7 @@ from purefit.errors import ConfigError
 from purefit.loop.hooks.events import BatchEnd, BatchStart, EpochEnd, EpochStart, Event
 from purefit.module import Model
 from purefit.module.functional import unwrapped
+from purefit.module.writes import write_count
 
 _SMALL = 2**12  # elements that are compared each time, since torch does not count a write through `.data`
 _NEW_STATE = "At the end of a batch or an epoch, a hook can return event.state.replace(...)"
@@ -92,7 +93,7 @@ class Originals:
 def _mark(x: Tensor) -> tuple[bool, int, int]:
     """A write through `.data` gives a lazily copied tensor another address."""
     address = torch_private.address(x) if x.layout is torch.strided else 0
-    return x.requires_grad, 0 if x.is_inference() else torch_private.write_count(x), address
+    return x.requires_grad, write_count(x), address
 
 
 def _equal(x: Tensor, other: Tensor) -> bool:

@@ -16,8 +16,17 @@ _TORCHS_OWN = frozenset(vars(nn.Module()))
 _DEPTH, _MOST_ITEMS = 3, 1000  # what lies deeper, or in a larger container, is data and no state
 
 
+def is_torch_layer(layer: nn.Module) -> bool:
+    """Whether its class is torch's own, and not the user's or another library's."""
+    return type(layer).__module__.startswith("torch.")
+
+
 class Change(NamedTuple):
-    """`growth` is 0 but for an item that is appended. It then differs as the container doubles, or fills."""
+    """An attribute, or an item of a container, that a call has set.
+
+    `growth` is 0 unless the item was appended. It then takes a new value each time that the container
+    doubles in length or becomes full, and the module is examined again: a queue may be read only then.
+    """
 
     name: str
     old: Any
@@ -36,7 +45,7 @@ class Attributes:
         self._tensors: list[tuple[str, Tensor, int]] = []
         self._slots = [torch_private.own_tensors(layer) for layer in layers.values()]
         for (prefix, layer), own in zip(layers.items(), self._own, strict=True):
-            if not type(layer).__module__.startswith("torch."):
+            if not is_torch_layer(layer):
                 for name in own.keys() - _TORCHS_OWN:
                     self._follow(f"{prefix}.{name}", own[name], _DEPTH)
 
@@ -53,7 +62,7 @@ class Attributes:
         found: list[Change] = []
         for (prefix, layer), own, slots in zip(self._layers.items(), self._own, self._slots, strict=True):
             # torch's own layers note things for themselves, as an LSTM lists its weights.
-            private = "_" if type(layer).__module__.startswith("torch.") else ()
+            private = "_" if is_torch_layer(layer) else ()
             changed = _changes(prefix, own, vars(layer))
             found += [one for one in changed if not one.name.rpartition(".")[2].startswith(private)]
             changed = _changes(prefix, slots, torch_private.own_tensors(layer))

@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from purefit._internal.context import setting
+
 
 class Loans(ExitStack):
     """A module that is called while `extending` gets its own values back only when this stack closes."""
@@ -18,7 +20,7 @@ class Loans(ExitStack):
         self._latest: dict[frozenset[int], ExitStack] = {}
 
     def extending(self) -> AbstractContextManager[None]:
-        return _extended_by(self)
+        return setting(_extending, self)
 
     def begin(self, borrowed: AbstractContextManager[Any], layers: frozenset[int]) -> Any:
         # A module that is called in a loop must not keep the weights' copies of each call. But modules
@@ -32,15 +34,6 @@ class Loans(ExitStack):
 _extending: ContextVar[Loans | None] = ContextVar("extending", default=None)
 
 
-@contextmanager
-def _extended_by(loans: Loans | None) -> Iterator[None]:
-    token = _extending.set(loans)
-    try:
-        yield
-    finally:
-        _extending.reset(token)
-
-
 def is_extended() -> bool:
     return _extending.get() is not None
 
@@ -52,5 +45,5 @@ def loan(borrowed: AbstractContextManager[Any], layers: frozenset[int]) -> Itera
         with borrowed as value:
             yield value
     else:
-        with _extended_by(None):  # a model that the module itself calls is given back at once
+        with setting(_extending, None):  # a model that the module itself calls is given back at once
             yield loans.begin(borrowed, layers)

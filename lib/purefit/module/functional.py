@@ -161,9 +161,10 @@ class _ModuleFunction:
 
     def _copies(self, leaves: Leaves, enclosing: scope.Scope | None, hooks: Any) -> writes.Copies:
         copies = writes.Copies(leaves, self.recurrent)
-        for path, leaf in leaves.items() if enclosing is not None and enclosing.params else ():
-            if enclosing is not None and id(leaf) in enclosing.params:  # an earlier call has written to it
-                copies.tensors[path].detach().copy_(enclosing.params[id(leaf)].new)
+        earlier = {} if enclosing is None else enclosing.params  # what earlier calls in this loss wrote
+        for path, leaf in leaves.items():
+            if id(leaf) in earlier:
+                copies.tensors[path].detach().copy_(earlier[id(leaf)].new)
         for path, own, has_later in hooks:
             if not copies.tensors[path].requires_grad:
                 continue
@@ -175,8 +176,9 @@ class _ModuleFunction:
             autograd.note_hook()
             if enclosing is not None:
                 enclosing.add_hooks(leaves[path], own)
-            for hook in own if enclosing is None else ():
-                copies.tensors[path].register_hook(hook)
+            else:
+                for hook in own:
+                    copies.tensors[path].register_hook(hook)
         return copies
 
     def _run(self, key: Key, args: Any, kwargs: Any, mode: AbstractContextManager[Any] | None = None) -> Any:

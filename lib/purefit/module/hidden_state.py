@@ -19,7 +19,7 @@ from purefit._internal import nested, torch_private
 from purefit._internal.reads import MISSING, PLAIN, is_same
 from purefit.errors import ConfigError
 from purefit.module import randomness
-from purefit.module.attributes import Attributes, Change, leaves_in
+from purefit.module.attributes import Attributes, Change, is_torch_layer, leaves_in
 
 AS_A_BUFFER = "Make it a tensor of its final shape in __init__, with register_buffer"
 
@@ -91,7 +91,7 @@ class Examiner:
         placed = []
         for name, is_buffer in self._notes.items():
             prefix, _, attribute = name.rpartition(".")
-            if prefix in layers and not type(layers[prefix]).__module__.startswith("torch."):
+            if prefix in layers and not is_torch_layer(layers[prefix]):
                 own = torch_private.buffers_of(layers[prefix]) if is_buffer else vars(layers[prefix])
                 placed.append((own, attribute, own.get(attribute, MISSING)))
                 own[attribute] = _Tripwire(self._refusal(name))

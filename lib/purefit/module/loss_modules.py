@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from purefit._internal import interception, memory, nested, torch_private
 from purefit.errors import ConfigError
 from purefit.module import hidden_state, writes
-from purefit.module.attributes import Attributes
+from purefit.module.attributes import Attributes, is_torch_layer
 
 
 class LossModule:
@@ -25,7 +25,7 @@ class LossModule:
         self.module, self._device, self._dtype = module, device, dtype
         self._sent: dict[int, tuple[Tensor, int, Tensor]] = {}  # tensors that lie on another device
         self._examiner = hidden_state.Examiner("Move it into the model, as a buffer")
-        self.current()
+        self.current()  # sends its tensors to the device now, before any trace could record that
 
     def current(self, convert: Callable[[Tensor], Tensor] = lambda x: x) -> nn.Module:
         """A shallow copy. torch's own layers are in eval mode, or they would change their statistics."""
@@ -37,7 +37,7 @@ class LossModule:
 
         twin = torch_private.shallow_copy(layer, placed, lambda child: self._copy(child, convert))
         vars(twin).update({name: placed(x) for name, x in vars(layer).items() if isinstance(x, Tensor)})
-        twin.training = layer.training and not type(layer).__module__.startswith("torch.")
+        twin.training = layer.training and not is_torch_layer(layer)
         return twin
 
     def _placed(self, x: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from purefit import random
 from purefit._internal import autograd, interception, seeding, torch_private
+from purefit._internal.context import setting
 from purefit.errors import TransformError
 from purefit.module import writes
 from purefit.random import Key
@@ -117,12 +118,8 @@ def in_loss(key: Key) -> Iterator[None]:
     if not isinstance(key, Tensor) or key.dtype != torch.int64 or key.ndim or key is _loss_key.get():
         yield
         return
-    token = _loss_key.set(key)
-    try:
-        with following(key ^ _LOSS_SALT):
-            yield
-    finally:
-        _loss_key.reset(token)
+    with setting(_loss_key, key), following(key ^ _LOSS_SALT):
+        yield
 
 
 _active: ContextVar[KeyedRandomness | None] = ContextVar("active", default=None)
@@ -158,12 +155,9 @@ def repeatable(block: Callable[..., Any]) -> Callable[..., Any]:
     drawn = outer.draws if outer else 0
 
     def run(*args: Any) -> Any:
-        token = _repeatable_hook.set(torch_private.saved_tensor_hook())
-        try:
-            with KeyedRandomness(outer.key, drawn) if next(runs) and outer else nullcontext():
-                return block(*args)
-        finally:
-            _repeatable_hook.reset(token)
+        again = KeyedRandomness(outer.key, drawn) if next(runs) and outer else nullcontext()
+        with setting(_repeatable_hook, torch_private.saved_tensor_hook()), again:
+            return block(*args)
 
     return run
 

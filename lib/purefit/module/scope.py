@@ -3,8 +3,8 @@
 A module runs on copies. What it does to them reaches the training state through the scope, or is refused.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from purefit import tree
 from purefit._internal import origins
+from purefit._internal.context import setting
 from purefit.errors import ConfigError
 from purefit.module import randomness
 from purefit.module.attributes import Attributes
@@ -43,7 +44,7 @@ class Scope(ExitStack):
         self._restored: set[int] = set()
 
     def __enter__(self) -> Self:
-        self.callback(_current.reset, _current.set(self))
+        self.enter_context(setting(_current, self))
         return self
 
     def has_called(self, owner: Any) -> bool:
@@ -116,11 +117,6 @@ def drawing_from(key: Key, fn: Any) -> AbstractContextManager[Any]:
     return nullcontext() if is_ours(fn) else randomness.in_loss(key)
 
 
-@contextmanager
-def apart() -> Iterator[None]:
+def apart() -> AbstractContextManager[None]:
     """Calls within it are no part of the current scope."""
-    token = _current.set(None)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+    return setting(_current, None)
