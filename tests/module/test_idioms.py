@@ -410,6 +410,18 @@ def test_a_cache_of_the_weights_in_evaluation_never_goes_stale():
         assert_close(model.apply(params, {}, KEY, X, train=False)[0], X @ params["layer.weight"].exp())
 
 
+@WAYS
+@pytest.mark.parametrize(
+    "change", [lambda net: net.append(nn.Tanh()), lambda net: net.__setitem__(0, nn.Linear(3, 3).double())]
+)
+def test_a_layer_that_is_changed_after_from_module_is_refused(change, way):
+    step, state = training(net := build(mlp))
+    (step := way(step))(state, BATCHES[0])
+    change(net)
+    with pytest.raises(pf.ConfigError, match="after from_module"):
+        step(state, BATCHES[0])
+
+
 def test_a_log_in_the_module_gets_one_entry_for_each_call():
     def logging(self, x):
         self.seen.append(x)

@@ -109,6 +109,7 @@ class _ModuleFunction:
     def __call__(
         self, params: Leaves, buffers: Leaves, key: Key, /, *args: Any, train: bool, **kwargs: Any
     ) -> tuple[Any, Leaves]:
+        self.layers.require_unchanged()
         held = kwargs.pop(HELD, frozenset())
         flags = self._modes(held) if train else [False] * len(self.layers.named)
         given = {**buffers, **params}

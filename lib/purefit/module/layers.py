@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from purefit._internal import hook_tables, torch_private
+from purefit.errors import ConfigError
 
 Leaves = dict[str, Tensor]
 # They draw no random numbers, write to no tensor of theirs, and compute nothing again in the backward pass.
@@ -30,6 +31,7 @@ class Layers:
         self.named: dict[str, nn.Module] = dict(module.named_modules(prefix=type(module).__name__))
         layers = list(self.named.values())
         self.ids = frozenset(map(id, layers))
+        self._children = [list(layer.children()) for layer in layers]
         self.slots = [
             {name: paths.get(id(x)) for name, x in torch_private.own_tensors(one).items()} for one in layers
         ]
@@ -38,6 +40,14 @@ class Layers:
         self._has_compiled = any("get_compiler_config" in getattr(x, "__dict__", ()) for x in members)
         is_inert = all(type(layer) in _INERT_LAYERS for layer in layers)
         self._hooks = [table for layer in layers for table in hook_tables.of(layer)] if is_inert else None
+
+    def require_unchanged(self) -> None:
+        """A layer that came later has no leaves in the model, so it would run and never be trained."""
+        for (name, layer), children in zip(self.named.items(), self._children, strict=True):
+            if list(layer.children()) != children:
+                raise ConfigError(
+                    f"a layer of {name} was added, removed or replaced after from_module; call that again"
+                )
 
     def are_inert(self) -> bool:
         """Whether a call can do nothing but compute."""
