@@ -55,7 +55,8 @@ class Gradient:
     def __call__(self, params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
         return call_part(Gradient._gradient, (self, params, buffers, batch, key), {})
 
-    def _gradient(self, *arguments: Any) -> _Result:
+    def _gradient(self, params: Tree, buffers: Tree, batch: Any, key: Key) -> _Result:
+        arguments = params, buffers, batch, key
         # Steps that the loss itself takes are updates of their own.
         return (
             summing.call_in_sum("", self._compute, *arguments)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from purefit import tree
-from purefit._internal.interception import interceptable
 from purefit.errors import ConfigError
 from purefit.random import Key
 from purefit.tree import Tree
@@ -172,13 +171,12 @@ def cross_entropy(
     return Loss(torch.where(counted, each, 0).sum(), counted.sum())
 
 
-@interceptable
 def linear_cross_entropy(
     x: Tensor, weight: Tensor, labels: Tensor, *, label_smoothing: float = 0.0, ignore_index: int = -100
 ) -> Loss:
     """`cross_entropy` of the logits `x @ weight.T`, for `weight` `[classes, width]`.
 
-    Under `pf.jit` on the CPU, the logits never exist whole.
+    Under `pf.jit` on the CPU, large logits never exist whole, here as in any such loss.
 
     >>> linear_cross_entropy(torch.zeros(2, 4), torch.ones(8, 4), torch.tensor([5, 2])).value.exp().round()
     tensor(8.)

@@ -7,7 +7,7 @@ not cryptographic. Use a key for one draw, and `split` or `fold_in` for more.
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import torch
@@ -78,7 +78,7 @@ def split(key: Key, count: int = 2) -> Tensor:
     False
     """
     _check(key)
-    if 0 < count <= _FEW_KEYS and is_free_to_read(key):
+    if is_free_to_read(key) and 0 < count <= _FEW_KEYS:
         base = _mix_number(int(key) ^ _SPLIT_SALT)
         return key.new_tensor([_mix_number(base ^ number) for number in range(count)])
     return _mix(_mix(key ^ _SPLIT_SALT) ^ torch.arange(count, device=key.device))
@@ -93,11 +93,15 @@ def fold_in(key: Key, data: int | Tensor) -> Key:
 def bits(key: Key, shape: Shape = ()) -> Tensor:
     """Uniform int32 values."""
     _check(key)
-    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    shape = _as_tuple(shape)
     size = math.prod(shape)
     if size > _MAX_ELEMENTS:
         raise ConfigError(f"one key gives at most {_MAX_ELEMENTS:,} values, not {size:,}; split the draw")
     return _hash(key, torch.arange(size, dtype=torch.int32, device=key.device).reshape(shape))
+
+
+def _as_tuple(shape: Shape) -> tuple[int, ...]:
+    return tuple(shape) if isinstance(shape, Iterable) else (shape,)
 
 
 def _hash(key: Key, indices: Tensor) -> Tensor:
@@ -110,7 +114,7 @@ def _hash(key: Key, indices: Tensor) -> Tensor:
 
 
 def _bits64(key: Key, shape: Shape) -> Tensor:
-    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    shape = _as_tuple(shape)
     return split(fold_in(key, _SEED_SALT), math.prod(shape)).reshape(shape)
 
 
@@ -141,8 +145,8 @@ def normal(key: Key, shape: Shape = (), *, dtype: torch.dtype = torch.float32) -
 
 def bernoulli(key: Key, probability: float | Tensor, shape: Shape = ()) -> Tensor:
     """Booleans, each true with `probability`."""
-    size = shape if isinstance(shape, int) else math.prod(shape)
-    if isinstance(probability, Tensor) or not _CHUNK < size <= _MAX_ELEMENTS or not _is_eager_on_cpu(key):
+    size = math.prod(_as_tuple(shape))
+    if isinstance(probability, Tensor) or not _is_eager_on_cpu(key) or not _CHUNK < size <= _MAX_ELEMENTS:
         return _unit(key, shape, torch.float32) < probability
     # The hash has twenty operations. A part at a time, their results stay in the cache.
     drawn, indices = (

@@ -21,8 +21,9 @@ def _advise(x: Tensor, advice: int) -> None:
 
 
 def with_huge_pages(x: Tensor) -> Tensor:
-    """A new, large tensor. Faulting it in by small pages takes ten times as long as by huge ones."""
-    _advise(x, _HUGE_PAGES)
+    """A new tensor. To fault a large one in by small pages takes ten times as long as by huge ones."""
+    if x.nbytes >= LARGE_BYTES:
+        _advise(x, _HUGE_PAGES)
     return x
 
 

@@ -26,7 +26,6 @@ class Snapshot(Reachable):
         something is `unwatched`.
         """
         super().__init__()
-        self.paused = False
         self._on_call = on_call
 
     @contextmanager
@@ -48,7 +47,7 @@ class Snapshot(Reachable):
         self.add_roots(())  # a module may have been imported only now
 
     def _profile(self, frame: FrameType, event: str, argument: Any) -> None:
-        if self.paused or event not in ("call", "c_call"):
+        if event not in ("call", "c_call"):
             return
         caller = frame.f_back if event == "call" else frame
         if event == "call" and frame.f_code not in self._codes:

@@ -111,6 +111,17 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
+def same_layouts(tensors: list[Tensor]) -> Callable[..., bool]:
+    """A function that tells whether as many tensors have the classes, layouts and devices of these."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+# `(shape, stride, dtype)` and `(base, shape, stride, offset from the base's)`, with no checks or dispatch.
+empty_on_cpu: Any = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+view_of: Any = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
@@ -132,11 +143,51 @@ def onednn_linear() -> Any:
     return torch.ops.mkldnn._linear_pointwise.default
 
 
-def fake_mode() -> Any:
+def fake_mode(*, symbolic: bool = False) -> Any:
     """A mode whose tensors have shapes, strides and devices, but no values. Its import takes a second."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    return FakeTensorMode()
+    if not symbolic:
+        return FakeTensorMode()
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = FakeTensorMode(
+        shape_env=ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    )
+    mode.cache_enabled = False  # to fill it takes as long again as the operation
+    return mode
+
+
+def new_size_symbol(mode: Any, name: str, value: int) -> Any:
+    """A SymPy symbol for a size of at least two, in a symbolic `fake_mode`. Branches go by its `value`."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    symbol = mode.shape_env.create_symbol(value, ConstantSource(name), DimDynamic.DYNAMIC)
+    mode.shape_env.constrain_symbol_range(symbol, 2, 2**62)  # so `x[:]` is known to be all of `x`
+    return symbol
+
+
+def traced_size(mode: Any, expression: Any, value: Any) -> Any:
+    """The `SymInt`, `SymFloat` or `SymBool` of an expression that has this `value`."""
+    from torch.fx.experimental.sym_node import SymNode, wrap_node
+
+    return wrap_node(SymNode(expression, mode.shape_env, type(value), value))
+
+
+def size_conditions(mode: Any) -> list[Any]:
+    """What code has taken to be true of the symbols of a `fake_mode`, as SymPy's expressions."""
+    asserted = [one for some in mode.shape_env.deferred_runtime_asserts.values() for one in some]
+    # Inductor also notes by which length it chose between two ways to sum. Both are right for any length.
+    guards = [one for one in mode.shape_env.guards if "need_use_acc_helper" not in str(one.sloc)]
+    return [one.expr for one in (*guards, *asserted)]
+
+
+def size_as_python(expression: Any) -> str:
+    """It may name `math` and `torch`."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(expression)
 
 
 @contextmanager
@@ -200,11 +251,12 @@ def store_operator() -> Any:
 
 
 def inductor_source(
-    module: torch.fx.GraphModule, strides: list[tuple[int, ...]], unaligned: Sequence[int] = ()
+    module: torch.fx.GraphModule, mode: Any, strides: list[tuple[Any, ...]], unaligned: Sequence[int] = ()
 ) -> str:
     """The Python module that Inductor would write for a decomposed graph whose results have these strides.
 
-    It holds each kernel, and a function that calls them. The `unaligned` inputs may lie at any address.
+    `mode` is that of its fake inputs. It holds each kernel, and a function that calls them.
+    The `unaligned` inputs may lie at any address.
     """
     from torch._inductor.debug import DebugContext
     from torch._inductor.graph import GraphLowering
@@ -213,9 +265,8 @@ def inductor_source(
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     wanted = {"user_visible_output_idxs": list(range(len(strides))), "original_output_strides": strides}
     module.graph.output_node().meta.update(wanted)
-    mode = inputs[0].fake_mode if inputs else fake_mode()
     with V.set_fake_mode(mode), V.set_debug_handler(DebugContext()), V.set_extern_kernel_nodes([]):
-        lowering = GraphLowering(module, inputs, is_inference=True)
+        lowering = GraphLowering(module, inputs, mode.shape_env, is_inference=True)
         with V.set_graph_handler(lowering):
             lowering.run(*inputs)
             lowering.unaligned_buffers.update(lowering.graph_input_names[index] for index in unaligned)

@@ -45,16 +45,21 @@ class Flat(NamedTuple):
 
     def signature(self) -> tuple[Any, ...]:
         """What a program is specific to, apart from Python values."""
-        return self.structure, self.indices, *map(signature, self.tensors), *_settings()
+        return self.structure, self.indices, *map(signature, self.tensors), *settings()
+
+
+def is_dense(x: Tensor) -> bool:
+    """Whether it is an ordinary tensor, with strides."""
+    return type(x) in _leaf_types and x.layout is torch.strided and not x.is_nested
 
 
 def signature(x: Tensor) -> tuple[Any, ...]:
-    if type(x) not in _leaf_types or x.layout is not torch.strided or x.is_nested:
+    if not is_dense(x):
         return (type(x), x.layout)
     return x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_conj()
 
 
-def _settings() -> tuple[Any, ...]:
+def settings() -> tuple[Any, ...]:
     casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
     return (
         torch.is_grad_enabled(),

@@ -1,25 +1,27 @@
 """Finding the program for a call, or making one. A program is reused only for what it was traced with."""
 
 import hashlib
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from purefit._internal import torch_private
 from purefit._internal.reads import PLAIN
-from purefit.compiler import arguments, graphs, rules
+from purefit.compiler import arguments, graphs, rules, sizes, varying
 from purefit.compiler.arguments import Flat
-from purefit.compiler.cpu import libraries, substitutes
+from purefit.compiler.cpu import libraries, substitutes, tiling
 from purefit.compiler.cpu import rules as cpu_rules
 from purefit.compiler.executable import Executable
 from purefit.compiler.fakes import UntraceableError
 from purefit.compiler.lowering import Options
 from purefit.compiler.outcomes import MOST_ARGUMENT_VALUES, Account
-from purefit.compiler.program import Program, make_program
+from purefit.compiler.program import Passes, Program, make_program
 from purefit.compiler.running import CheckFailedError
 from purefit.compiler.tracing import NeedsPythonError
 from purefit.errors import RecompileError
 
-_MOST_SHAPES = 8
+_FEW_SHAPES, _REMEMBERED_SHAPES = 8, 256
 
 
 class Eager(NamedTuple):
@@ -45,6 +47,27 @@ class _Variant(NamedTuple):
 
 
 @dataclass
+class _Shape:
+    """What is known for one signature of the arguments.
+
+    Attributes:
+        axes: Those that get symbols, as `Varying` has them.
+        shared: The programs with such symbols. Other shapes hold the same list.
+        own: The programs for this shape alone.
+    """
+
+    axes: Mapping[int, Any]
+    shared: list[_Variant]
+    own: list[_Variant] = field(default_factory=list)
+    eager: Eager | None = None
+
+    def variants(self, given: Flat) -> list[_Variant]:
+        if not self.shared:
+            return self.own
+        return [one for one in self.shared if one.executable.program.admits(given.tensors)] + self.own
+
+
+@dataclass
 class Dispatcher:
     """The programs of one function. With `donates`, it may write to the tensors of its first argument."""
 
@@ -54,8 +77,11 @@ class Dispatcher:
     known: dict[str, Any]
     donates: bool
     unrolls: bool = False  # whether loops that would stay in Python are traced too
-    _variants: dict[Any, list[_Variant]] = field(default_factory=dict)
-    _eager: dict[Any, Eager] = field(default_factory=dict)
+    _shapes: dict[Any, _Shape] = field(default_factory=dict)
+    _shared: dict[Any, list[_Variant]] = field(default_factory=dict)
+    _latest: tuple[Any, Callable[..., bool], _Shape] | None = None
+    _compiled_shapes: set[str] = field(default_factory=set)
+    _obstacles: list[Eager] = field(default_factory=list)
     _wasted_traces: int = 0
 
     def __call__(
@@ -77,74 +103,113 @@ class Dispatcher:
     def _run(self, args: Any, kwargs: Any, account: Account, run: Callable[[Executable, Flat], Any]) -> Any:
         if cause := account.abandoned():
             return Eager(cause)
-        if len(self._eager) >= _MOST_SHAPES and not self._variants:  # each try would cost a trace
-            return next(iter(self._eager.values()))
+        if len(self._obstacles) >= _FEW_SHAPES and not self._compiled_shapes:  # each try would cost a trace
+            return self._obstacles[0]
         try:
             given = arguments.flatten((args, kwargs))
         except (RecursionError, TypeError) as error:
             return Eager(f"its arguments cannot be taken apart: {error}")
-        if (
-            variants := self._variants.get(signature := given.signature())
-        ) is None and signature in self._eager:
-            return self._eager[signature]
+        if (shape := self._shape(given)).eager is not None:
+            return shape.eager
 
         changed = "the way that it takes"
-        for variant in variants or ():
+        for variant in shape.variants(given):
             if difference := variant.difference(given.values):
                 changed = difference
-            elif (result := self._try(variant, given, account, run, changed)) is not None:
+            elif (result := self._try(variant, shape, given, account, run, changed)) is not None:
                 return result[0]
-        new = self._new_variant(given, signature, account, changed)
+        new = self._new_variant(given, shape, account, changed)
         if isinstance(new, Eager):
             return new
-        return (self._try(new, given, account, run, changed) or [Eager(None)])[0]
+        return (self._try(new, shape, given, account, run, changed) or [Eager(None)])[0]
+
+    def _shape(self, given: Flat) -> _Shape:
+        # To build a signature takes longer than a small step, so torch first compares with the last call.
+        form = given.structure, given.indices, arguments.settings()
+        if (latest := self._latest) is not None and latest[0] == form and latest[1](*given.tensors):
+            return latest[2]
+        if (shape := self._shapes.pop(signature := given.signature(), None)) is None:
+            found = self._varying(given)
+            shape = _Shape(found.axes, self._shared.setdefault(found.signature, []) if found.axes else [])
+        self._shapes[signature] = shape
+        if len(self._shapes) > _REMEMBERED_SHAPES:
+            del self._shapes[next(iter(self._shapes))]
+        if all(map(arguments.is_dense, given.tensors)):
+            self._latest = form, torch_private.same_layouts(given.tensors), shape
+        return shape
+
+    def _varying(self, given: Flat) -> varying.Varying:
+        dynamic = self.options.dynamic if self.options.takes_symbols else False
+        return varying.of(given, [] if dynamic is False else varying.batch_tensors(self.fn, given, dynamic))
 
     def _try(
-        self, variant: _Variant, given: Flat, account: Account, run: Any, changed: str
+        self, variant: _Variant, shape: _Shape, given: Flat, account: Account, run: Any, changed: str
     ) -> list[Any] | None:
         """The result in a list, or `None` if the function takes another way for these tensors."""
         if not account.admit(variant.digests, changed):
             return [Eager(account.abandoned())]
-        if variant.executable.program.writes_to_others:
+        program = variant.executable.program
+        if program.writes_to_others:
             inputs = variant.executable.inputs(given.tensors)
             if len({x.untyped_storage() for x in inputs}) < len(inputs):
                 return [Eager("it writes to an argument, and some of its tensors share their memory")]
+        if program.symbols and (apart := [i for i in shape.axes if not given.tensors[i].is_contiguous()]):
+            if program.writes_to_others:
+                return [Eager("it writes to an argument, and a tensor whose shape varies is not contiguous")]
+            given = given._replace(
+                tensors=[x.contiguous() if i in apart else x for i, x in enumerate(given.tensors)]
+            )
         try:
             return [run(variant.executable, given)]
         except CheckFailedError as error:
-            return None if error.args[0] < variant.executable.program.branches else [Eager(None)]
+            return None if error.args[0] < program.branches else [Eager(None)]
 
-    def _new_variant(self, given: Flat, signature: Any, account: Account, changed: str) -> _Variant | Eager:
-        if signature not in self._variants and len(self._variants) >= _MOST_SHAPES:
-            raise RecompileError(
-                "a jitted function has been compiled for too many different arguments. Pad batches to a few "
-                f"fixed shapes: there can be {_MOST_SHAPES}"
-            )
+    def _new_variant(self, given: Flat, shape: _Shape, account: Account, changed: str) -> _Variant | Eager:
+        is_first = not shape.variants(given)
         try:
             if self.options.generates_code:
                 libraries.require_compiler()
-            program = self.trace(given)
-            values = [x if isinstance(x, PLAIN) else type(x).__name__ for x in given.values]
-            shapes = _digest([(one.shape, one.dtype) for one in given.tensors])
-            own = [x for index, x in enumerate(values) if index not in program.unread]
-            digests = shapes, _digest(own), graphs.digest(program.graph, program.guards.plain_values())[:12]
-            variants = self._variants.get(signature, [])
-            if any(one.digests == digests for one in variants):  # an object was replaced by an equal one
+            program = self.trace(given, shape.axes)
+            digests = _digests(program, given)
+            others = shape.shared if program.symbols else shape.own
+            if any(one.digests == digests for one in others):  # an object was replaced by an equal one
                 self._note_wasted_trace(account, changed)
-            if not account.admit(digests, changed):
+            if not (self._admit_shape(digests[0], account) and account.admit(digests, changed)):
                 return Eager(account.abandoned())
             executable = Executable(program, self.options, self.known)
         except UntraceableError as error:
             eager = Eager(None if isinstance(error, NeedsPythonError) else str(error))
-            if signature not in self._variants:
-                return self._eager.setdefault(signature, eager)
+            if is_first:
+                return self._keep(shape, eager)
             self._note_wasted_trace(account, changed)  # other Python values may still have a program
             return eager
         except libraries.BuildError as error:
-            return self._eager.setdefault(signature, Eager(str(error), cannot_build=True))
+            eager = Eager(str(error), cannot_build=True)
+            return self._keep(shape, eager) if is_first else eager
         variant = _Variant(given.values, executable, digests)
-        self._variants[signature] = [variant, *variants[: 2 * MOST_ARGUMENT_VALUES]]
+        others[:] = [variant, *others[: _REMEMBERED_SHAPES if program.symbols else 2 * MOST_ARGUMENT_VALUES]]
         return variant
+
+    def _keep(self, shape: _Shape, eager: Eager) -> Eager:
+        shape.eager = eager
+        # Whether a loop stays in Python depends on no shape, so there is no need to ask again.
+        self._obstacles += [eager] * (1 if eager.obstacle or not shape.axes else _FEW_SHAPES)
+        del self._obstacles[_FEW_SHAPES:]
+        return eager
+
+    def _admit_shape(self, digest: str, account: Account) -> bool:
+        """Whether a program for these shapes may be compiled."""
+        if digest in self._compiled_shapes:
+            return True
+        if self.options.dynamic:
+            account.admit_shape(digest, 2 * _FEW_SHAPES)
+        elif len(self._compiled_shapes) == _FEW_SHAPES:
+            cause = f"a jitted function has been compiled for {_FEW_SHAPES} shapes, and now for another"
+            if self.options.dynamic is False:
+                raise RecompileError(f"{cause}. Pad batches to a few fixed shapes, or pass dynamic=True")
+            warnings.warn(f"{cause}. To bound the compilations, pass dynamic=True to pf.jit", stacklevel=7)
+        self._compiled_shapes.add(digest)
+        return account.abandoned() is None
 
     def _note_wasted_trace(self, account: Account, changed: str) -> None:
         self._wasted_traces += 1
@@ -153,23 +218,40 @@ class Dispatcher:
 
     def forget(self, eager: Eager) -> None:
         """The eager call has failed too, so the cause was a mistake, which a later call may not have."""
-        self._eager = {signature: one for signature, one in self._eager.items() if one is not eager}
+        self._obstacles = [one for one in self._obstacles if one is not eager]
+        for shape in self._shapes.values():
+            shape.eager = None if shape.eager is eager else shape.eager
 
     def _donated(self, given: Flat) -> int:
         if not self.donates:
             return 0
         return len(arguments.flatten(given.rebuild(given.tensors)[0][0]).tensors)
 
-    def trace(self, given: Flat) -> Program:
-        for_cpu = self.options.generates_code and all(x.is_cpu for x in given.tensors)
-        return make_program(
-            self.fn,
-            given,
-            donated=self._donated(given),
-            rules=cpu_rules.RULES if for_cpu else rules.RULES if self.options.generates_code else {},
-            substitutes=substitutes.SUBSTITUTES if for_cpu else {},
-            unrolls=self.unrolls,
-        )
+    def trace(self, given: Flat, axes: Mapping[int, Any] | None = None) -> Program:
+        """With symbols for `axes`, by default those that vary. If code cannot take those, with none."""
+        if not self.options.generates_code:
+            passes = Passes({}, {})
+        elif all(x.is_cpu for x in given.tensors):
+            passes = Passes(cpu_rules.RULES, substitutes.SUBSTITUTES, tiling.tiled)
+        else:
+            passes = Passes(rules.RULES, {})
+        axes = self._varying(given).axes if axes is None else axes
+        try:
+            return make_program(self.fn, given, self._donated(given), passes, axes, unrolls=self.unrolls)
+        except UntraceableError as error:
+            if not axes or self.options.dynamic or isinstance(error, NeedsPythonError):
+                raise
+        return self.trace(given, {})
+
+
+def _digests(program: Program, given: Flat) -> tuple[str, str, str]:
+    """Of the arguments' shapes, of their Python values, and of all other values that the program froze."""
+    inputs = graphs.inputs_of(program.graph)[: len(given.tensors)]
+    shapes = [(one.meta["layout"].shape, one.meta["layout"].dtype) for one in inputs]
+    values = [x if isinstance(x, PLAIN) else type(x).__name__ for x in given.values]
+    own = [x for index, x in enumerate(values) if index not in program.unread]
+    others = graphs.digest(program.graph, program.guards.plain_values())[:12]
+    return _digest([shapes, sorted(map(sizes.text, program.conditions))]), _digest(own), others
 
 
 def _digest(values: Any) -> str:

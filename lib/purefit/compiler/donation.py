@@ -37,6 +37,7 @@ class _Donated(Tensor):
 def in_place(fn: Callable[..., Any]) -> Callable[..., tuple[Any, ...] | None]:
     """`fn`, with the new state written over its first argument. Gives what `fn` returned beside it."""
 
+    @functools.wraps(fn, assigned=(), updated=())  # for the names of its arguments
     def overwrite(state: Tree, *args: Any, **kwargs: Any) -> tuple[Any, ...] | None:
         result = fn(state, *args, **kwargs)
         alone = type(result) is not tuple or (type(state) is tuple and _same_form(result, state))

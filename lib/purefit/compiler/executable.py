@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from purefit._internal import memory
-from purefit.compiler import graphs, lowering, running
+from purefit.compiler import graphs, lowering, running, sizes
 from purefit.compiler.cuda import replay
 from purefit.compiler.layouts import layout
 from purefit.compiler.program import Program
@@ -27,7 +27,7 @@ class Executable:
         self.program, self._options, self._known = program, options, known
         self.plan = lowering.lower(program.graph, options, known)
         self._run = running.as_function(self.plan)
-        if options.generates_code and replay.suits(self.plan):
+        if options.generates_code and not program.symbols and replay.suits(self.plan):
             self._run = replay.Replayed(self._run, graphs.outputs_of(program.graph).written)
         self._run = _keeping_shared(self._run, program.graph)
         self.tapes: list[Tape] = []  # those of `scan` that are not in use
@@ -60,8 +60,8 @@ class Executable:
 def _keeping_shared(run: replay.Run, graph: Graph) -> replay.Run:
     """`run`, which makes no copy of a large input that shares its memory, as a frozen weight does."""
     written = set(graphs.outputs_of(graph).written)
-    sizes = enumerate(layout(node).nbytes for node in graphs.inputs_of(graph))
-    read = [index for index, size in sizes if size >= _LARGE_BYTES and index not in written]
+    lengths = enumerate(sizes.typical(layout(node).nbytes) for node in graphs.inputs_of(graph))
+    read = [index for index, size in lengths if size >= _LARGE_BYTES and index not in written]
 
     def keeping(inputs: list[Tensor]) -> list[Tensor]:
         given = list(inputs)
@@ -101,7 +101,8 @@ class _Differentiable(torch.autograd.Function):
                 "asks. Put pf.jit around the whole computation, and not around a part of it"
             )
         backward, inputs = ctx.executable.program.backward, ctx.saved_tensors
-        wanted = map(layout, graphs.inputs_of(backward.graph)[len(inputs) :])
+        wanted = list(map(layout, graphs.inputs_of(backward.graph)[len(inputs) :]))
+        wanted = sizes.at(wanted, ctx.executable.program.lengths(inputs))
         given = [one.conform(upstream[index]) for one, index in zip(wanted, backward.of, strict=True)]
         grads = dict(
             zip(backward.by, without_autograd(ctx.executable.backward, [*inputs, *given]), strict=True)

@@ -2,11 +2,13 @@
 
 import hashlib
 import operator
-from collections.abc import Callable, Iterable
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node, map_arg
 
+from purefit.compiler import sizes
 from purefit.compiler.layouts import Layout, layout
 from purefit.compiler.recorder import is_view
 
@@ -72,11 +74,53 @@ def arguments_with(node: Node, value_of: Callable[[Node], Any]) -> tuple[Any, di
     return map_arg(node.args, value_of), dict(map_arg(node.kwargs, value_of))
 
 
-def evaluate(node: Node, values: dict[Node, Any]) -> Any:
+def symbols_in(nodes: Iterable[Node]) -> list[Any]:
+    return sizes.symbols_in([(node.meta.get("layout"), node.args, node.kwargs) for node in nodes])
+
+
+def at(graph: Graph, lengths: sizes.Values) -> Graph:
+    """`graph` for these values of its symbols."""
+    if not lengths:
+        return graph
+    new, copies = Graph(), dict[Node, Node]()
+    for node in graph.nodes:
+        copies[node] = copy = new.node_copy(node, copies.__getitem__)
+        sized = copy.args, copy.kwargs, node.meta.get("layout")
+        copy.args, copy.kwargs, copy.meta["layout"] = sizes.at(sized, lengths)
+    return new
+
+
+def in_running_order(graph: Graph) -> Graph:
+    """A copy of what `graph` needs, with its inputs first, and each node after those that it reads."""
+    new, copies = Graph(), dict[Node, Node]()
+    roots = [graph.output_node(), *filter(is_assertion, graph.nodes)]
+    needed = ancestors(roots)
+    for node in (*inputs_of(graph), *(node for node in graph.nodes if node in needed)):
+        for one in _missing(node, copies):
+            copies[one] = new.node_copy(one, copies.__getitem__)
+    return new
+
+
+def _missing(node: Node, known: Any) -> Iterator[Node]:
+    """`node` and what it needs, each once its own inputs are `known`."""
+    waiting = [node]
+    while waiting:
+        if needs := [x for x in waiting[-1].all_input_nodes if x not in known]:
+            waiting += reversed(needs)
+        elif (ready := waiting.pop()) not in known:
+            yield ready
+
+
+def inner_graphs(node: Node) -> list[Graph]:
+    """Those among its arguments. The operation gets each as a function from inputs to results."""
+    return [one for one in node.args if isinstance(one, Graph)]
+
+
+def evaluate(node: Node, values: dict[Node, Any], lengths: sizes.Values) -> Any:
     """Compute `node` with ATen. `values` holds those of the inputs, and gains all that were needed."""
     for one in sorted(ancestors([node], values)):
         target: Any = one.target
-        args, kwargs = arguments_with(one, values.__getitem__)
+        args, kwargs = sizes.at(arguments_with(one, values.__getitem__), lengths)
         values[one] = target(*args, **kwargs)
     return values[node]
 
@@ -92,7 +136,9 @@ def describe(graph: Graph, *, strides: bool = False) -> str:
             return f"{value!r}{value.stride}+{value.offset}{value.device}" if strides else repr(value)
         if isinstance(value, (list, tuple)):
             return f"[{', '.join(map(text, value))}]"
-        if callable(value):
+        if isinstance(value, Graph):
+            return "{\n" + textwrap.indent(describe(value, strides=strides), "    ") + "\n}"
+        if callable(value) and not sizes.is_symbolic(value):
             return str(value) if hasattr(value, "overloadpacket") else value.__name__
         return repr(value)
 

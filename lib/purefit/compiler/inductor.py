@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.fx import Graph
 
 from purefit._internal import torch_private
-from purefit.compiler import graphs, interpreting, reference
+from purefit.compiler import graphs, reference, sizes
+from purefit.compiler.fakes import Fakes
 from purefit.compiler.layouts import layout
 
 aten = torch.ops.aten
@@ -22,6 +23,9 @@ _SETTINGS = {
     # each such reader, and takes most of the compile time.
     "max_fusion_buffer_group_pairwise_attempts": 6,
 }
+# Inductor chooses its loops by a number for each symbol. These are the same for all batches, differ from
+# each other, and are not the usual widths of layers.
+_ASSUMED = 56
 
 
 def source(
@@ -33,31 +37,48 @@ def source(
 ) -> str:
     """A Python module with the region's kernels, and a function that calls them. Nothing is compiled.
 
+    The function takes the values of the graph's symbols, and then its inputs.
     `prepare` edits the decomposed graph. `unaligned` are the indices of inputs that may lie at any address.
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    outputs = [layout(node) for node in graphs.outputs_of(graph).results]
-    module = interpreting.as_module(graph)
+    inputs, outputs, symbols = (
+        graphs.inputs_of(graph),
+        graphs.outputs_of(graph),
+        graphs.symbols_in(graph.nodes),
+    )
 
-    def typed(*tensors: Tensor) -> list[Tensor]:
-        return [x.to(wanted.dtype) for x, wanted in zip(module(*tensors), outputs, strict=True)]
+    def typed(*given: Any) -> list[Tensor]:
+        lengths, values = (
+            dict(zip(symbols, given, strict=False)),
+            dict(zip(inputs, given[len(symbols) :], strict=True)),
+        )
+        found = {x: graphs.evaluate(x, values, lengths) for x in graph.nodes if x.op != "output"}
+        for value, index in zip(outputs.writes, outputs.written, strict=True):
+            found[inputs[index]].copy_(found[value])
+        return [found[x].to(layout(x).dtype) for x in outputs.results]
 
     with torch_private.inductor_settings(_SETTINGS | settings), torch.no_grad():
-        with torch_private.fake_mode():
-            fakes = [layout(node).empty() for node in graphs.inputs_of(graph)]
+        fakes = Fakes(symbolic=bool(symbols))
+        own = {x: fakes.traced(fakes.symbol(i, _ASSUMED + 16 * i)) for i, x in enumerate(symbols)}
+        given = [*own.values(), *(fakes.new(sizes.at(layout(node), own)) for node in inputs)]
         table = {
             **torch_private.inductor_decompositions(),
             aten.copy.default: _copy,
             **(decompositions or {}),
         }
-        simple = make_fx(typed, table, tracing_mode="fake")(*fakes)
+        with fakes.mode:
+            simple = make_fx(typed, table, tracing_mode="fake")(*given)
         for node in simple.graph.nodes:  # Inductor chooses the strides inside, so a view may have to copy
             if getattr(node.target, "__name__", "") in ("view.default", "_unsafe_view.default"):
                 node.target = aten.reshape.default
         simple.graph.eliminate_dead_code()
         prepare(simple.graph)
-        return torch_private.inductor_source(simple, [one.stride for one in outputs], unaligned)
+        strides = [sizes.at(layout(node).stride, own) for node in outputs.results]
+        text = torch_private.inductor_source(simple, fakes.mode, strides, unaligned)
+    if conditions := fakes.conditions():
+        raise ValueError(f"the code holds only if {conditions}")
+    return text
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:

@@ -1,6 +1,7 @@
 """Running a region as ATen's own operations."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -72,6 +73,16 @@ def as_function(graph: Graph) -> Callable[..., Any]:
     return module.forward if rows >= shape[0] and outputs else run
 
 
+def for_any_sizes(graph: Graph, symbols: Sequence[Any]) -> Callable[..., Any]:
+    """`as_function` for a graph with `symbols`, whose values come before the tensors."""
+
+    @functools.lru_cache(256)
+    def function(*lengths: int) -> Callable[..., Any]:
+        return as_function(graphs.at(graph, dict(zip(symbols, lengths, strict=True))))
+
+    return lambda *inputs: function(*inputs[: len(symbols)])(*inputs[len(symbols) :])
+
+
 def _one_shape(graph: Graph) -> tuple[int, ...] | None:
     """That of all the tensors of an elementwise region on the CPU, apart from single numbers."""
     shapes, inputs = set(), graphs.inputs_of(graph)
@@ -82,9 +93,8 @@ def _one_shape(graph: Graph) -> tuple[int, ...] | None:
             continue
         if not isinstance(found := layout(node), Layout) or found.device.type != "cpu":
             return None
-        is_elementwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
         if found.shape and node.op != "placeholder":
-            if not (is_elementwise or operators.name_of(node) in ("_to_copy", "copy")):
+            if not operators.is_elementwise(node):
                 return None
         elif any(layout(x).shape for x in node.all_input_nodes):
             return None

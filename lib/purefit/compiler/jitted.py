@@ -30,13 +30,14 @@ def jit(
     fn: Callable[Arguments, Result],
     donate: bool = False,
     *,
+    dynamic: bool | None = None,
     by_layer: bool | None = None,
     deterministic: bool = True,
     backend: str | Callable[..., Any] = "inductor",
 ) -> Callable[Arguments, Result]:
     """Compile a function. Its results are those of eager code up to rounding, and repeat to the bit.
 
-    `fn` is traced once for each shape of its arguments, and again if a Python value that it reads changes.
+    `fn` is traced for the shapes of its arguments, and again if a Python value that it reads changes.
     An accumulating step becomes one micro-step and one update, whatever the number of micro-batches. What
     cannot be compiled runs eagerly, with one `EagerWarning` that says why. No global setting changes.
 
@@ -44,6 +45,8 @@ def jit(
         fn: A pure function of trees of tensors.
         donate: Write the new state over the old. `fn` takes the state first, and returns the new one alone
             or first in a tuple. A state that was passed in either keeps its values or raises `DonatedError`.
+        dynamic: True makes one program for all lengths of the batch's axes, and False one for each shape,
+            up to eight. By default, true on the CPU for a batch that holds a matrix of integers or booleans.
         by_layer: True compiles the regions between library calls, and equal ones once, so that depth adds
             little time. False compiles the whole program at once. By default, true for Inductor alone.
         deterministic: False allows kernels whose results vary from run to run.
@@ -52,7 +55,7 @@ def jit(
     is_known = callable(backend) or backend in ("inductor", "eager", "aot_eager")  # listing imports Dynamo
     if not is_known and backend not in torch.compiler.list_backends(exclude_tags=()):
         raise ConfigError(f"backend must be one of torch.compile's, such as 'aot_eager', not {backend!r}")
-    return Jitted(fn, donate, Options(by_layer, deterministic, backend))
+    return Jitted(fn, donate, Options(by_layer, deterministic, backend, dynamic))
 
 
 def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
@@ -66,7 +69,7 @@ def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
     %2: float64[512, 512] = aten.relu.default(%1)
     return [%2]
     """
-    jitted = fn if isinstance(fn, Jitted) else Jitted(fn, False, Options())
+    jitted = fn if isinstance(fn, Jitted) else Jitted(fn, False, Options(dynamic=None))
     dispatcher = Dispatcher(jitted.whole, "", jitted.options, {}, jitted.donates, unrolls=True)
     try:
         with jitted.kernels():

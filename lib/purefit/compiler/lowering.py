@@ -1,9 +1,10 @@
 """Lowering: choosing, for each region of a program, the code that runs it."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from purefit._internal import heap, torch_private
-from purefit.compiler import graphs, interpreting, operators, reference, regions
+from purefit.compiler import graphs, interpreting, operators, reference, regions, sizes
 from purefit.compiler.cpu import cache, libraries
 from purefit.compiler.cuda import kernels as cuda_kernels
 from purefit.compiler.layouts import Layout, layout
@@ -19,6 +20,8 @@ from purefit.compiler.recorder import is_view
 from purefit.compiler.regions import Region
 
 _SMALL_BYTES = 2**24  # in a program whose values take no more, Python costs more than the arithmetic
+_FASTER_GENERATED = "batch_norm|gelu|silu|tanh|sigmoid|softmax"  # even with nothing to fuse
+_AS_IT_IS = ("eager", "aot_eager")  # the backends that generate no code
 _log = logging.getLogger("purefit.compiler")
 
 
@@ -29,6 +32,16 @@ class Options:
     by_layer: bool | None = None
     deterministic: bool = True
     backend: str | Callable[..., Any] = "inductor"
+    dynamic: bool | None = False
+
+    @property
+    def splits(self) -> bool:
+        return self.generates_code if self.by_layer is None else self.by_layer
+
+    @property
+    def takes_symbols(self) -> bool:
+        """What goes to `torch.compile` or to a backend of the user's has fixed sizes."""
+        return self.splits if self.generates_code else self.backend in _AS_IT_IS
 
     @property
     def generates_code(self) -> bool:
@@ -36,7 +49,11 @@ class Options:
 
 
 class Plan(NamedTuple):
-    """A flat list of calls. `code` has a `Kernel` or a function of tensors for each region's digest."""
+    """A flat list of calls.
+
+    By digest, `code` has the `Plan` of each inner graph and, for each region, a `Kernel` or a function of
+    the values of its symbols and of its inputs.
+    """
 
     graph: Graph
     steps: list[Node | Region]
@@ -45,17 +62,18 @@ class Plan(NamedTuple):
 
 def is_small(graph: Graph) -> bool:
     values = (node.meta.get("layout") for node in graph.nodes if not is_view(node.target))
-    return sum(one.nbytes for one in values if isinstance(one, Layout)) <= _SMALL_BYTES
+    return sum(sizes.typical(one.nbytes) for one in values if isinstance(one, Layout)) <= _SMALL_BYTES
 
 
 def is_large(result: Layout) -> bool:
-    """Whether its fresh memory costs enough that we should allocate it, and not ATen."""
-    return result.device.type == "cpu" and result.nbytes >= heap.LARGE_BYTES
+    """Whether its fresh memory may cost enough that we should allocate it, and not ATen."""
+    least = heap.LARGE_BYTES // (4 if sizes.is_symbolic(result.nbytes) else 1)
+    return result.device.type == "cpu" and sizes.typical(result.nbytes) >= least
 
 
 def lower(graph: Graph, options: Options, known: dict[str, Any]) -> Plan:
     """`known` holds the code of the regions that were lowered before, and gains that of new ones."""
-    split = options.generates_code if options.by_layer is None else options.by_layer
+    split = options.splits
     whole = _is_operator if options.generates_code else lambda node: True
     steps = regions.schedule(graph, operators.is_fusible if split else whole, split=split)
     wanted = {step.digest: step for step in steps if isinstance(step, Region)}
@@ -76,14 +94,17 @@ def lower(graph: Graph, options: Options, known: dict[str, Any]) -> Plan:
             known |= {key: code or _as_aten(new[key]) for key, code in _kernels(own, device).items()}
     for key, region in new.items():
         if key not in known:
-            as_it_is = options.backend in ("eager", "aot_eager")
+            as_it_is = options.backend in _AS_IT_IS
             known[key] = _as_aten(region) if as_it_is else _Deferred(region, options, split)
-    return Plan(graph, steps, {key: code.get(key) or known[key] for key in wanted})
+    inner = [one for step in steps if isinstance(step, Node) for one in graphs.inner_graphs(step)]
+    plans = {graphs.digest(one): lower(one, replace(options, by_layer=True), known) for one in inner}
+    return Plan(graph, steps, {key: code.get(key) or known[key] for key in wanted} | plans)
 
 
 def _kernels(regions: dict[str, Graph], device: torch.device) -> Mapping[str, Any]:
     if device.type == "cuda":
-        return cuda_kernels.kernels(regions, device)
+        fixed = {key: graph for key, graph in regions.items() if not graphs.symbols_in(graph.nodes)}
+        return dict.fromkeys(regions) | cuda_kernels.kernels(fixed, device)
     return libraries.kernels(regions) if device.type == "cpu" else {}
 
 
@@ -96,7 +117,9 @@ def _is_single(region: Region) -> bool:
     if any(is_large(layout(node)) for node in region.outputs):
         return False
     names = [operators.name_of(x) for x in region.nodes if not is_view(x.target) and not operators.is_item(x)]
-    return len([name for name in names if name != "empty_strided"]) == 1 and "batch_norm" not in names[0]
+    return len([name for name in names if name != "empty_strided"]) == 1 and not re.search(
+        _FASTER_GENERATED, names[0]
+    )
 
 
 def _device(region: Region) -> torch.device:
@@ -104,6 +127,8 @@ def _device(region: Region) -> torch.device:
 
 
 def _as_aten(region: Region) -> Callable[..., Any]:
+    if region.symbols:
+        return interpreting.for_any_sizes(region.graph, region.symbols)
     return interpreting.as_function(region.graph)
 
 

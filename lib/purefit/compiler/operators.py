@@ -21,7 +21,7 @@ _REDUCING = """sum mean max min amax amin all any argmax argmin var var_mean lin
     native_layer_norm_backward native_group_norm native_group_norm_backward native_batch_norm
     _native_batch_norm_legit_functional native_batch_norm_backward mse_loss mse_loss_backward"""
 _REDUCTIONS, NAMED = frozenset(_REDUCING.split()), frozenset(f"{_CREATING} {_MOVING} {_REDUCING}".split())
-PURE_BATCH_NORM = "_native_batch_norm_legit_functional"
+PURE_BATCH_NORM, LOG_SOFTMAX_BACKWARD = "_native_batch_norm_legit_functional", "_log_softmax_backward_data"
 _DIVIDING = ("div", "floor_divide", "remainder", "fmod")  # an integer zero would end the process
 # Inductor calls ATen for these.
 _UNSUPPORTED = ("special_", "digamma", "polygamma", "igamma", "i0", "angle", "frexp", "ldexp", "gcd", "lcm")
@@ -39,10 +39,25 @@ def is_reduction(node: Node) -> bool:
     return name_of(node) in _REDUCTIONS
 
 
+def is_elementwise(node: Node) -> bool:
+    """Whether each element of its result follows from those at the same place in its arguments."""
+    is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_tagged or name_of(node) in ("_to_copy", "copy", "where", "masked_fill")
+
+
+def _gathers_in_range(node: Node) -> bool:
+    if (
+        name_of(node) != "gather"
+        or (index := node.all_input_nodes[-1]).target is not torch.ops.aten.clamp.default
+    ):
+        return False
+    return index.args[1:] == (0, layout(node.all_input_nodes[0]).shape[node.args[1]] - 1)
+
+
 def is_fusible(node: Node) -> bool:
     name, inputs = name_of(node), node.all_input_nodes
     pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and node.target.namespace == "aten"  # type: ignore[union-attr]
-    if not (pointwise or name in NAMED) or name.startswith(_UNSUPPORTED):
+    if not (pointwise or name in NAMED or _gathers_in_range(node)) or name.startswith(_UNSUPPORTED):
         return False
     results = layout(node) if isinstance(layout(node), list) else [layout(node)]
     results = [one for one in results if isinstance(one, Layout)]

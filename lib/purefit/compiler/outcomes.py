@@ -79,6 +79,16 @@ class Account(NamedTuple):
             "a tensor, such as one of the buffers"
         )
 
+    def admit_shape(self, digest: str, most: int) -> None:
+        """Count one more program for other shapes. If it is one too many, the function is abandoned."""
+        known = self.outcomes.programs.setdefault(self.name, [])
+        known += [] if digest in known else [digest]
+        if len(known) > most:
+            self.outcomes.abandoned[self.name] = (
+                "its code depends on the lengths of the batch's axes, as a loop over one does, and each "
+                "length needs a program of its own"
+            )
+
     def admit(self, digests: tuple[str, str, str], changed: str) -> bool:
         """Whether a program may run. If it is one too many, the function is abandoned for what `changed`.
 

@@ -2,9 +2,9 @@
 
 import enum
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import optree
 import torch
@@ -13,9 +13,9 @@ from torch.fx import Graph, Node
 
 from purefit._internal import nested, origins
 from purefit._internal.reads import PLAIN
-from purefit.compiler import arguments, effects, graphs
+from purefit.compiler import arguments, effects, graphs, sizes
 from purefit.compiler.arguments import Flat
-from purefit.compiler.fakes import UntraceableError
+from purefit.compiler.fakes import Fakes, UntraceableError
 from purefit.compiler.graphs import Outputs
 from purefit.compiler.guards import Guards
 from purefit.compiler.layouts import Layout
@@ -55,35 +55,55 @@ class Program:
     writes_to_others: bool  # to arguments that are not donated, and so may share memory
     unread: frozenset[int]  # the Python values among the arguments that the function never looked at
     backward: Backward | None
+    symbols: dict[Any, tuple[int, int]]  # for each, the input and the axis whose length it is
+    conditions: list[Any]  # on the symbols, under which the function takes the way that it took
 
     @property
     def operations(self) -> list[str]:
         """The operators' names in order, such as "aten.mm.default"."""
         return [str(node.target) for node in self.graph.nodes if hasattr(node.target, "overloadpacket")]
 
+    def lengths(self, tensors: Sequence[Tensor]) -> sizes.Values:
+        """The values of the symbols, for arguments with these tensors."""
+        return {symbol: tensors[index].shape[axis] for symbol, (index, axis) in self.symbols.items()}
+
+    def admits(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether their lengths meet the conditions."""
+        return all(sizes.at(self.conditions, self.lengths(tensors)))
+
     def __repr__(self) -> str:
         return graphs.describe(self.graph)
+
+
+class Passes(NamedTuple):
+    """What is done to a function: substitutes while it is traced, then rules, then a pass over the whole."""
+
+    rules: Rules
+    substitutes: Mapping[Any, Any]
+    finish: Callable[[Graph], Graph] = lambda graph: graph
 
 
 def make_program(
     fn: Callable[..., Any],
     given: Flat,
-    *,
     donated: int,
-    rules: Rules,
-    substitutes: Mapping[Any, Any],
+    passes: Passes,
+    axes: Mapping[int, Sequence[int | None]],
+    *,
     unrolls: bool,
 ) -> Program:
     """Trace and rewrite `fn`, or raise `UntraceableError`. Either way, all that it did is undone.
 
-    `given` holds `(args, kwargs)`, and the first `donated` of its tensors are a donated state.
+    `given` holds `(args, kwargs)`, and the first `donated` of its tensors are a donated state. `axes` are those of
+    a `Varying`.
     """
-    tracer, grad_mode, host = Tracer(substitutes, unrolls), torch.is_grad_enabled(), effects.host_generators()
+    tracer = Tracer(Fakes(symbolic=bool(axes)), passes.substitutes, unrolls)
+    grad_mode, host = torch.is_grad_enabled(), effects.host_generators()
     obstacle = program = None
     try:
         # In inference mode, torch would hand us operators whole that it otherwise takes apart.
         with torch.inference_mode(False), torch.set_grad_enabled(grad_mode):
-            program = _trace(tracer, fn, given, donated, rules)
+            program = _trace(tracer, fn, given, donated, passes, axes)
     except Exception as error:  # if the function itself is at fault, its eager call will raise that again
         obstacle = tracer.obstacle or _as_obstacle(error)
     finally:
@@ -97,7 +117,7 @@ def make_program(
         ]
     if obstacle is not None and tracer.substituted and not isinstance(obstacle, NeedsPythonError):
         # Our kernels have only a first derivative.
-        return make_program(fn, given, donated=donated, rules=rules, substitutes={}, unrolls=unrolls)
+        return make_program(fn, given, donated, passes._replace(substitutes={}), axes, unrolls=unrolls)
     if obstacle is not None or any(undone):
         raise obstacle or UntraceableError(next(filter(None, undone)))
     assert program is not None
@@ -124,9 +144,14 @@ def _undo_gradients(tracer: Tracer) -> str | None:
 
 
 def _trace(
-    tracer: Tracer, fn: Callable[..., Any], given: Flat, donated: int, rules: Rules
+    tracer: Tracer,
+    fn: Callable[..., Any],
+    given: Flat,
+    donated: int,
+    passes: Passes,
+    axes: Mapping[int, Sequence[int | None]],
 ) -> Callable[[Guards], Program]:
-    fakes = [tracer.argument(x) for x in given.tensors]
+    fakes = [tracer.argument(x, axes.get(index, ())) for index, x in enumerate(given.tensors)]
     call, texts = _with_watched_text(given, fakes)
     before = arguments.flatten(call)
 
@@ -159,18 +184,21 @@ def _trace(
     if not donated and any(x.requires_grad for x in result.tensors) and torch.is_grad_enabled():
         if states or written:
             raise UntraceableError("a gradient passes through it, and it draws random numbers or writes")
-        backward = _trace_backward(tracer, fakes, result.tensors, rules)
-    graph = rewrite([*tracer.arguments, *tracer.captured], outputs, assertions, rules)
+        backward = _trace_backward(tracer, fakes, result.tensors, passes.rules)
+    graph = rewrite(tracer.fakes, [*tracer.arguments, *tracer.captured], outputs, assertions, passes.rules)
     unread = frozenset(index for column, indices in texts if not column.was_read for index in indices)
+    places = {number: (index, axis) for index in axes for axis, number in enumerate(axes[index])}
     return functools.partial(
         Program,
-        graph,
+        passes.finish(graph),
         result._replace(tensors=[]),
         branches=len(outputs.checks),
         generators=list(states),
         writes_to_others=any(index >= donated for index in written),
         unread=unread,
         backward=backward,
+        symbols={symbol: places[number] for number, symbol in enumerate(tracer.fakes.values)},
+        conditions=tracer.fakes.conditions(),
     )
 
 
@@ -193,7 +221,9 @@ def _trace_backward(tracer: Tracer, fakes: list[Tensor], results: list[Tensor], 
     found = {index: _result_node(tracer, x, []) for index, x in zip(by, grads, strict=True) if x is not None}
     outputs = Outputs(list(found.values()), [], [], [])
     return Backward(
-        rewrite([*tracer.arguments, *tracer.captured, *nodes], outputs, [], rules), of, list(found)
+        rewrite(tracer.fakes, [*tracer.arguments, *tracer.captured, *nodes], outputs, [], rules),
+        of,
+        list(found),
     )
 
 

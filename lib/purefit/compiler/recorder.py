@@ -36,9 +36,9 @@ class _Memory:
 class Recorder(torch_private.DispatchMode):
     """While it is entered, each operation adds a node to `graph`."""
 
-    def __init__(self) -> None:
+    def __init__(self, fakes: Fakes) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.graph, self.fakes = Graph(), Fakes()
+        self.graph, self.fakes = Graph(), fakes
         self._memory: dict[torch.UntypedStorage, _Memory] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -54,7 +54,9 @@ class Recorder(torch_private.DispatchMode):
         """The node of the present value of `x`."""
         if (memory := self._memory.get(x.untyped_storage())) is None:
             raise UntraceableError("it uses a tensor that is left over from another trace")
-        wanted = Layout.of(x, int(x.storage_offset()))
+        wanted = Layout.of(x, x.storage_offset())
+        if wanted not in memory.views and self.fakes.values:  # two symbols may since have proved equal
+            memory.views = {self.fakes.settled(old): node for old, node in memory.views.items()}
         if wanted not in memory.views:
             memory.views[wanted] = self._view_again(memory.value, wanted)
         return memory.views[wanted]
@@ -68,6 +70,7 @@ class Recorder(torch_private.DispatchMode):
             map_tensors(self.node, tuple(args)),
             {k: map_tensors(self.node, x) for k, x in kwargs.items()},
         )
+        args, kwargs = self.fakes.settled((args, kwargs))
         name = target.__name__.partition(".")[0]
         return self._with_layout(self.graph.create_node("call_function", target, args, kwargs, name), layouts)
 
@@ -93,7 +96,7 @@ class Recorder(torch_private.DispatchMode):
             return self._twins(
                 args[0], self.record(getattr(aten, _LAZY_VIEWS[func.__name__]).default, args, kwargs)
             )
-        layouts = self.fakes.infer(func, args, kwargs)
+        layouts = self.fakes.settled(self.fakes.infer(func, args, kwargs))
         if is_view(func) and isinstance(layouts, Layout) and layouts.dtype != args[0].dtype:
             copy = getattr(getattr(aten, f"{func.overloadpacket.__name__}_copy"), func.__name__.split(".")[1])
             return self._twins(args[0], self.record(copy, args, kwargs))
@@ -113,7 +116,7 @@ class Recorder(torch_private.DispatchMode):
         return self.add(target, args, kwargs, layouts)
 
     def _with_layout(self, node: Node, layouts: Any) -> Node:
-        node.meta["layout"] = layouts
+        node.meta["layout"] = self.fakes.settled(layouts)
         return node
 
     def _record_view(self, func: Any, args: Any, kwargs: dict[str, Any], layouts: Any) -> Any:
@@ -122,7 +125,7 @@ class Recorder(torch_private.DispatchMode):
             axis = (*args, *kwargs.values(), 0)[1 if func is aten.unbind.int else 2]
             if func is aten.unbind.int:
                 return [self.record(aten.select.int, (base, axis, i), {}) for i in range(len(layouts))]
-            ends = list(itertools.accumulate(one.shape[axis] for one in layouts))
+            ends = self.fakes.traced(list(itertools.accumulate(one.shape[axis] for one in layouts)))
             cuts = zip([0, *ends], ends, strict=False)
             return [self.record(aten.slice.Tensor, (base, axis, start, end), {}) for start, end in cuts]
         storage = base.untyped_storage()
@@ -136,14 +139,15 @@ class Recorder(torch_private.DispatchMode):
         return self.fakes.view(storage, layouts)
 
     def _view_again(self, value: Node, wanted: Layout) -> Node:
-        whole = layout(value)
-        if whole.dtype != wanted.dtype or wanted.nbytes + wanted.offset * whole.dtype.itemsize > whole.nbytes:
+        whole = value.meta["layout"] = self.fakes.settled(layout(value))
+        end, room = self.fakes.traced((wanted.nbytes + wanted.offset * whole.dtype.itemsize, whole.nbytes))
+        if whole.dtype != wanted.dtype or end > room:
             raise UntraceableError("it resizes a tensor in place")
         if not (whole.is_dense and _covers(wanted, whole)):
             return self.add(take, (value, whole.stride, *wanted[:3]), {}, wanted)
         value = self._permuted(value, whole.memory_order)
         order = wanted.memory_order
-        shape, stride = (tuple(sizes[axis] for axis in order) for sizes in wanted[:2])
+        shape, stride = (tuple(one[axis] for axis in order) for one in wanted[:2])
         value = self.add(
             aten.reshape.default, (value, list(shape)), {}, wanted._replace(shape=shape, stride=stride)
         )
@@ -152,7 +156,7 @@ class Recorder(torch_private.DispatchMode):
     def _permuted(self, value: Node, order: list[int]) -> Node:
         if order == sorted(order):
             return value
-        shape, stride = (tuple(sizes[axis] for axis in order) for sizes in layout(value)[:2])
+        shape, stride = (tuple(one[axis] for axis in order) for one in layout(value)[:2])
         return self.add(
             aten.permute.default, (value, order), {}, layout(value)._replace(shape=shape, stride=stride)
         )
@@ -185,10 +189,10 @@ class Recorder(torch_private.DispatchMode):
         memory = self._memory[target.untyped_storage()]
         if memory.has_twin:
             raise UntraceableError("it writes to a tensor that it also views under another dtype")
-        view = Layout.of(target, int(target.storage_offset()))
+        view = Layout.of(target, target.storage_offset())
         new = self.node(value)
-        if view.is_dense and _covers(view, layout(memory.value)):
-            if layout(new) != view or new is not self.value_of_memory(value):
+        if _covers(view, self.fakes.settled(layout(memory.value))):
+            if self.fakes.settled(layout(new)) != view or new is not self.value_of_memory(value):
                 new = self.add(aten.copy.default, (target, new), {}, view)
             memory.value, memory.views = new, {view: new}
         else:
@@ -241,7 +245,7 @@ def is_view(target: Any) -> bool:
 
 
 def _covers(view: Layout, whole: Layout) -> bool:
-    return view.offset == 0 and view.is_dense and view.nbytes >= whole.nbytes
+    return view.offset == 0 and view.is_dense and view.nbytes == whole.nbytes
 
 
 arguments_of = functools.cache(torch_private.arguments_of)

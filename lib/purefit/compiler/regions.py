@@ -12,12 +12,13 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from purefit.compiler import graphs, operators
+from purefit.compiler import graphs, operators, sizes
 from purefit.compiler.graphs import base_of
 from purefit.compiler.layouts import Layout, layout
 from purefit.compiler.recorder import is_view, take
 
 _SCALAR_SIZE = 64  # a few keys, or a value for each of a few leaves
+_PATIENCE = 4  # library calls for which a region may be put off, while its inputs stay in memory
 
 
 @dataclass(eq=False)
@@ -50,6 +51,10 @@ class Region:
         return graph
 
     @functools.cached_property
+    def symbols(self) -> list[Any]:
+        return graphs.symbols_in(self.graph.nodes)
+
+    @functools.cached_property
     def digest(self) -> str:
         return graphs.digest(self.graph)
 
@@ -63,14 +68,19 @@ def schedule(graph: Graph, fuses: Callable[[Node], bool], *, split: bool) -> lis
     }
     recomputed = _recomputed(graph, fused) if split else set()
     between: list[Node] = []
+    ends = [
+        x for x in graph.nodes if x not in fused and x.op != "placeholder" and _ends_regions(x, fused, fuses)
+    ]
+    horizons = {end: ends[min(index + _PATIENCE, len(ends) - 1)] for index, end in enumerate(ends)}
     for node in graph.nodes:
         if node in fused:
             between += [] if node in recomputed else [node]
-        elif node.op != "placeholder" and _ends_regions(node, fused, fuses):
+        elif node in horizons:
             groups = _groups(between, recomputed) if split else [between] if between else []
-            steps += [_region(group, recomputed) for group in groups]
+            waiting = [x for x in groups if split and _may_wait(x, node, horizons[node], fused, recomputed)]
+            steps += [_region(group, recomputed) for group in groups if group not in waiting]
             steps += [node] if node.op == "call_function" and node.target is not take else []
-            between = []
+            between = sorted(x for group in waiting for x in group)
 
     readers = _readers(steps)
     needed = {*readers, *map(base_of, outputs.nodes())}
@@ -79,6 +89,10 @@ def schedule(graph: Graph, fuses: Callable[[Node], bool], *, split: bool) -> lis
         region.outputs = [node for node in region.nodes if node in needed and node not in recomputed]
     _write_in_place(graph, steps, readers)
     return steps
+
+
+def _is_few(found: Layout) -> bool:
+    return not sizes.is_symbolic(found.numel) and found.numel <= _SCALAR_SIZE
 
 
 def _is_operation(node: Node) -> bool:
@@ -92,6 +106,21 @@ def _ends_regions(node: Node, fused: set[Node], fuses: Callable[[Node], bool]) -
     return (
         not fuses(node) if node.target is take else operators.is_item(node) and _producer(node) not in fused
     )
+
+
+def _may_wait(group: list[Node], call: Node, horizon: Node, fused: set[Node], recomputed: set[Node]) -> bool:
+    """Whether what first reads the group can be fused with it, and comes soon after `call`.
+
+    So an activation joins the gate that it is multiplied by, though the gate's product comes between them.
+    """
+    readers, waiting = set[Node](), list(group)
+    while waiting:
+        for user in waiting.pop().users:
+            passes_on = user in recomputed or (is_view(user.target) and user.target is not take)
+            waiting.append(user) if passes_on else readers.add(user)
+    first = min(readers.difference(group), default=call)
+    is_plain = all(operators.is_elementwise(x) and not _is_few(layout(x)) for x in group)
+    return is_plain and first in fused and call < first < horizon
 
 
 def _producer(node: Node) -> Node:
@@ -111,18 +140,18 @@ def _recomputed(graph: Graph, fused: set[Node]) -> set[Node]:
         node for node in graph.nodes if node not in fused and (_is_operation(node) or node.target is take)
     ]
     stored = {_producer(x) for node in reading for x in node.all_input_nodes}
-    found: set[Node] = set()
+    found, scaled = set[Node](), set[Node]()
     for node in graph.nodes:
         if node in fused and node not in stored and not operators.is_reduction(node):
             others = [x for x in node.all_input_nodes if _producer(x) not in found]
-            is_large = isinstance(layout(node), Layout) and layout(node).numel > _SCALAR_SIZE
-            tensors = [x for x in others if layout(x).numel != 1]
+            is_large = isinstance(layout(node), Layout) and not _is_few(layout(node))
+            tensors = [_producer(x) for x in others if layout(x).numel != 1]
             is_scaled = operators.name_of(node) == "mul" and len(others) == 2 and len(tensors) == 1
-            if not others or (
-                is_large and (not tensors or (is_scaled and _producer(tensors[0]) not in fused))
-            ):
+            if not others or (is_large and not tensors):
                 found.add(node)
-    return found
+            elif is_large and is_scaled and tensors[0] not in fused:
+                scaled.add(node)
+    return found | scaled
 
 
 def _groups(nodes: list[Node], recomputed: set[Node]) -> list[list[Node]]:
@@ -141,9 +170,9 @@ def _groups(nodes: list[Node], recomputed: set[Node]) -> list[list[Node]]:
     @functools.cache
     def is_scalar(node: Node) -> bool:
         """Whether it is a few numbers that follow from single ones."""
-        if not isinstance(layout(node), Layout) or layout(node).numel > _SCALAR_SIZE:
+        if not isinstance(layout(node), Layout) or not _is_few(layout(node)):
             return False
-        vectors = [_producer(x) for x in node.all_input_nodes if layout(x).numel > 1]
+        vectors = [_producer(x) for x in node.all_input_nodes if layout(x).numel not in (0, 1)]
         return all((x in present or x in recomputed) and is_scalar(x) for x in vectors)
 
     level: dict[Node, int] = {}

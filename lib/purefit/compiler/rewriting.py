@@ -3,8 +3,9 @@
 A rule is ordinary tensor code. It may give its result another layout, which then spreads to what follows.
 """
 
+import itertools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from purefit._internal import torch_private
-from purefit.compiler import graphs, operators
+from purefit.compiler import graphs, operators, sizes
+from purefit.compiler.fakes import Fakes
 from purefit.compiler.graphs import Outputs
 from purefit.compiler.layouts import Layout, layout
 from purefit.compiler.recorder import Recorder, is_view, take
@@ -26,9 +28,10 @@ _ANY_STRIDES = ("mm", "addmm", "bmm", "convolution", "max_pool", "avg_pool", "_a
 
 
 class Rewriter(Recorder):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, fakes: Fakes) -> None:
+        super().__init__(fakes)
         self.checks: list[Node] = []
+        self.row_sums: dict[Node, Tensor] = {}  # of matrices for which a rule knows them without summing
         self._copies: dict[tuple[Node, Layout], Tensor] = {}
 
     def require(self, condition: Tensor) -> None:
@@ -41,13 +44,13 @@ class Rewriter(Recorder):
         else:
             self.checks.append(self.node(condition))
 
-    def laid_out(self, x: Tensor, stride: tuple[int, ...]) -> Tensor:
+    def laid_out(self, x: Tensor, stride: tuple[Any, ...]) -> Tensor:
         """`x` with exactly these strides. It is copied at most once."""
-        wanted = Layout.of(x)._replace(stride=tuple(stride))
-        if x.stride() == wanted.stride:
+        wanted = Layout.of(x)._replace(stride=tuple(map(sizes.of, stride)))
+        if Layout.of(x) == wanted:
             return x
         if wanted.is_like(Layout.of(x)):
-            return self.fakes.view(x.untyped_storage(), wanted._replace(offset=int(x.storage_offset())))
+            return self.fakes.view(x.untyped_storage(), wanted._replace(offset=sizes.of(x.storage_offset())))
         if (key := (self.node(x), wanted)) not in self._copies:
             self._copies[key] = self.copy(x, wanted)
         return self._copies[key]
@@ -59,14 +62,14 @@ class Rewriter(Recorder):
 
     def replay(self, node: Node, values: dict[Node, Any], rules: Rules) -> Any:
         target: Any = node.target
-        args, kwargs = graphs.arguments_with(node, values.__getitem__)
+        args, kwargs = self.fakes.traced(graphs.arguments_with(node, values.__getitem__))
         if target is operator.getitem:
             return args[0][args[1]]
         if rule := rules.get(target) or _GENERAL_RULES.get(target):
             with self:
                 if (result := rule(self, *args, **kwargs)) is not NotImplemented:
                     return result
-        moved = [x for x in node.all_input_nodes if values[x].stride() != layout(x).stride]
+        moved = [x for x in node.all_input_nodes if Layout.of(values[x]).stride != layout(x).stride]
         if moved and target is aten.reshape.default:
             with self:
                 return args[0].reshape(args[1])
@@ -78,22 +81,47 @@ class Rewriter(Recorder):
         if moved and not (free or (is_view(target) and target is not take)):
             traced = {x: values[x] for x in node.all_input_nodes}
             traced |= {x: self.laid_out(values[x], layout(x).dense().stride) for x in moved}
-            args, kwargs = graphs.arguments_with(node, traced.__getitem__)
+            args, kwargs = self.fakes.traced(graphs.arguments_with(node, traced.__getitem__))
         if target is take:
-            offset = layout(node).offset + int(args[0].storage_offset())
+            offset = sizes.normal(layout(node).offset + sizes.of(args[0].storage_offset()))
             return self.fakes.view(args[0].untyped_storage(), layout(node)._replace(offset=offset))
         if hasattr(target, "overloadpacket") and (is_view(target) or (moved and free)):
             return self.record(target, args, kwargs)
         return self.results(self.add(target, args, kwargs, layout(node)))
 
 
-def rewrite(inputs: list[Node], outputs: Outputs, assertions: list[Node], rules: Rules) -> Graph:
+class _Repeats:
+    """Finds operations that repeat an earlier one on integers and booleans, as each layer does on its mask.
+
+    What follows from weights or activations is left alone: a checkpointed block repeats that on purpose.
+    """
+
+    def __init__(self, inputs: list[Node]) -> None:
+        is_exact = (not (layout(x).dtype.is_floating_point or layout(x).dtype.is_complex) for x in inputs)
+        self._first = {node: node for node in itertools.compress(inputs, is_exact)}
+        self._by_call: dict[str, Node] = {}
+
+    def first_like(self, node: Node) -> Node:
+        is_pure = operators.name_of(node) and isinstance(layout(node), Layout)  # draws are no bare operators
+        if not (is_pure and all(x in self._first for x in node.all_input_nodes)):
+            return node
+        call = repr((node.target, graphs.arguments_with(node, self._first.__getitem__), [*layout(node)]))
+        first = self._first[node] = self._by_call.setdefault(call, node)
+        return first
+
+
+def rewrite(
+    fakes: Fakes, inputs: list[Node], outputs: Outputs, assertions: list[Node], rules: Rules
+) -> Graph:
     """A new graph that gives `outputs` in their layouts, and has nothing that they do not need."""
-    rewriter = Rewriter()
+    rewriter = Rewriter(fakes)
+    _settle(fakes, (*inputs, *graphs.ancestors([*outputs.nodes(), *assertions])))
     values: dict[Node, Any] = {node: rewriter.input(layout(node)) for node in inputs}
+    repeats = _Repeats(inputs)
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         for node in sorted(graphs.ancestors([*outputs.nodes(), *assertions], values)):
-            values[node] = rewriter.replay(node, values, rules)
+            first = repeats.first_like(node)
+            values[node] = rewriter.replay(node, values, rules) if first is node else values[first]
 
     owners = {values[node].untyped_storage(): node for node in inputs}
 
@@ -109,7 +137,16 @@ def rewrite(inputs: list[Node], outputs: Outputs, assertions: list[Node], rules:
     checks = [*(rewriter.node(values[node]) for node in outputs.checks), *rewriter.checks]
     rewriter.graph.output((results, checks, writes, outputs.written))
     graphs.remove_unused(rewriter.graph)
+    _settle(fakes, rewriter.graph.nodes)
     return rewriter.graph
+
+
+def _settle(fakes: Fakes, nodes: Iterable[Node]) -> None:
+    """Use one symbol for those that have proved equal, also in the nodes that were made before that."""
+    for node in nodes if fakes.values else ():
+        node.args, node.kwargs, node.meta["layout"] = fakes.settled(
+            (node.args, node.kwargs, node.meta.get("layout"))
+        )
 
 
 def _without_copy(rewriter: Rewriter, x: Tensor, *, memory_format: Any = None) -> Any:

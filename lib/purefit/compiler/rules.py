@@ -10,6 +10,7 @@ from purefit.compiler.recorder import on_copies
 from purefit.compiler.rewriting import Rewriter, Rules
 
 aten = torch.ops.aten
+FEW_CLASSES = 64  # the CPU compares a label with so many faster than it looks one up
 
 
 def _picks(scores: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
@@ -19,7 +20,11 @@ def _picks(scores: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
     return torch.where(labels == ignore_index, -1, labels).int()[:, None] == classes
 
 
-def nll_loss(
+def _require_classes(rewriter: Rewriter, scores: Tensor, labels: Tensor, ignore_index: int) -> None:
+    rewriter.require(((labels == ignore_index) | ((labels >= 0) & (labels < scores.shape[1]))).all())
+
+
+def _nll_loss(
     rewriter: Rewriter,
     scores: Tensor,
     labels: Tensor,
@@ -27,12 +32,15 @@ def nll_loss(
     reduction: int,
     ignore_index: int,
 ) -> Any:
-    """A masked sum, which joins the softmax before it."""
+    """In operations that join the softmax before it."""
     if scores.ndim != 2 or weight is not None or not scores.numel():
         return NotImplemented
     counted = labels != ignore_index
-    rewriter.require((~counted | ((labels >= 0) & (labels < scores.shape[1]))).all())
-    each = -torch.where(_picks(scores, labels, ignore_index), scores, 0).sum(1)
+    _require_classes(rewriter, scores, labels, ignore_index)
+    if scores.is_cpu and type(classes := scores.shape[1]) is int and classes > FEW_CLASSES:
+        each = torch.where(counted, -scores.gather(1, labels.long()[:, None].clamp(0, classes - 1))[:, 0], 0)
+    else:
+        each = -torch.where(_picks(scores, labels, ignore_index), scores, 0).sum(1)
     count = counted.sum().to(scores.dtype)
     return ((each, torch.zeros_like(count)), (each.sum() / count, count), (each.sum(), count))[reduction]
 
@@ -50,9 +58,20 @@ def _nll_loss_backward(
     """By comparisons, so that the gradient, which is nearly all zeros, is never stored."""
     if scores.ndim != 2 or weight is not None:
         return NotImplemented
-    rewriter.require(((labels == ignore_index) | ((labels >= 0) & (labels < scores.shape[1]))).all())
+    _require_classes(rewriter, scores, labels, ignore_index)
     each = grad[:, None] if reduction == 0 else grad / count if reduction == 1 else grad
-    return torch.where(_picks(scores, labels, ignore_index), -each, 0)
+    result = torch.where(_picks(scores, labels, ignore_index), -each, 0)
+    rewriter.row_sums[rewriter.node(result)] = torch.where((labels != ignore_index)[:, None], -each, 0)
+    return result
+
+
+def _log_softmax_backward(
+    rewriter: Rewriter, grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype
+) -> Any:
+    sums = rewriter.row_sums.get(rewriter.node(grad))
+    if sums is None or dim not in (1, -1) or dtype != grad.dtype or grad.itemsize < 4:
+        return NotImplemented
+    return grad - output.exp() * sums
 
 
 def _channels_last(rewriter: Rewriter, x: Tensor) -> Tensor:
@@ -68,7 +87,7 @@ def _convolution(rewriter: Rewriter, x: Tensor, weight: Tensor, *others: Any) ->
     return aten.convolution.default(_channels_last(rewriter, x), _channels_last(rewriter, weight), *others)
 
 
-def _convolution_backward(rewriter: Rewriter, *args: Any) -> Any:
+def convolution_backward(rewriter: Rewriter, *args: Any) -> Any:
     if args[1].ndim != 4 or not args[1].numel():
         return NotImplemented
     return aten.convolution_backward.default(*(_channels_last(rewriter, x) for x in args[:3]), *args[3:])
@@ -83,9 +102,10 @@ def _on_copies(rewriter: Rewriter, func: Any, written: list[int], *args: Any, **
 
 
 RULES: Rules = {
-    aten.nll_loss_forward.default: nll_loss,
+    aten.nll_loss_forward.default: _nll_loss,
     aten.nll_loss_backward.default: _nll_loss_backward,
+    getattr(aten, operators.LOG_SOFTMAX_BACKWARD).default: _log_softmax_backward,
     aten.convolution.default: _convolution,
-    aten.convolution_backward.default: _convolution_backward,
+    aten.convolution_backward.default: convolution_backward,
     on_copies: _on_copies,
 }

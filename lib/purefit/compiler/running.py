@@ -1,18 +1,17 @@
 """Running: a plan as one generated Python function, which calls its kernels and frees what is done with."""
 
-import struct
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from purefit._internal import heap
-from purefit.compiler import graphs, interpreting, operators
+from purefit._internal import heap, torch_private
+from purefit.compiler import graphs, interpreting, operators, sizes
 from purefit.compiler.cpu.libraries import Kernel
 from purefit.compiler.graphs import base_of
-from purefit.compiler.layouts import Layout, layout
+from purefit.compiler.layouts import Layout, conform, layout
 from purefit.compiler.lowering import Plan, is_large
 from purefit.compiler.recorder import is_view
 from purefit.compiler.regions import Region, reads_of
@@ -35,10 +34,16 @@ def as_function(plan: Plan) -> Callable[[list[Tensor]], list[Tensor]]:
 class _Writer:
     def __init__(self, plan: Plan) -> None:
         self.lines: list[str] = []
+        self._sizes: dict[Any, str] = {}  # the variable of each size that is not fixed
+        self._code = plan.code
         self.names: dict[str, Any] = {
             "__name__": __name__,
             "CheckFailedError": CheckFailedError,
             "empty": torch.empty_strided,
+            "empty_on_cpu": torch_private.empty_on_cpu,
+            "view_of": torch_private.view_of,
+            "conform": conform,
+            **sizes.NAMES,
             "with_huge_pages": heap.with_huge_pages,
             "mark_written": torch.autograd.graph.increment_version,
         }
@@ -53,6 +58,11 @@ class _Writer:
         last_read = {base_of(x): step for step in plan.steps for x in reads_of(step)}
         kept = {*inputs, *map(base_of, [*outputs.results, *outputs.writes])}
         self.lines.append(f"[{', '.join(self._variables[node] for node in inputs)}] = inputs")
+        lengths = ((node, *pair) for node in inputs for pair in enumerate(layout(node).shape))
+        for node, axis, size in lengths:
+            if getattr(size, "is_Symbol", False) and size not in self._sizes:
+                self._sizes[size] = str(size)
+                self.lines.append(f"{size} = {self._variables[node]}.shape[{axis}]")
         self._check(set(inputs))
         for step in plan.steps:
             made = (
@@ -76,28 +86,36 @@ class _Writer:
 
     def _text(self, value: Any) -> str:
         if isinstance(value, (list, tuple)):
-            return f"[{', '.join(map(self._text, value))}]"
+            items = "".join(f"{self._text(one)}, " for one in value)
+            return f"[{items}]" if isinstance(value, list) else f"({items})"
+        if isinstance(value, Graph):
+            return self._constant(as_function(self._code[graphs.digest(value)]))
+        if sizes.is_symbolic(value):
+            if value not in self._sizes:
+                self._sizes[value] = f"size{len(self._sizes)}"
+                self.lines.append(f"{self._sizes[value]} = {sizes.text(value)}")
+            return self._sizes[value]
         if not isinstance(value, Node):
             return repr(value) if type(value) in (int, bool, type(None)) else self._constant(value)
         base = self._variables[base_of(value)]
-        if not is_view(value.target):
-            return base
-        shape, stride, offset = layout(value)[:3]
-        return f"{base}.as_strided({shape}, {stride}{f', {base}.storage_offset() + {offset}' * bool(offset)})"
+        return f"view_of({base}, *{self._text(layout(value)[:3])})" if is_view(value.target) else base
 
     def _address(self, node: Node) -> str:
         offset = layout(node).offset * layout(node).dtype.itemsize
-        return f"{self._variables[base_of(node)]}.data_ptr(){f' + {offset}' * bool(offset)}"
+        return f"{self._variables[base_of(node)]}.data_ptr(){f' + {self._text(offset)}' if offset else ''}"
 
     def _allocate(self, variable: str, wanted: Layout) -> None:
-        options = f"dtype={self._constant(wanted.dtype)}, device={self._constant(wanted.device)}"
-        blank = f"empty({wanted.shape}, {wanted.stride}, {options})"
+        shape, stride, _, dtype, device = map(self._text, wanted)
+        if wanted.device.type == "cpu":
+            blank = f"empty_on_cpu({shape}, {stride}, {dtype})"
+        else:
+            blank = f"empty({shape}, {stride}, dtype={dtype}, device={device})"
         self.lines.append(f"{variable} = {f'with_huge_pages({blank})' if is_large(wanted) else blank}")
 
     def _conform(self, node: Node) -> None:
-        if isinstance(layout(node), Layout) and node not in self._any_layout:
-            variable = self._variables[node]
-            self.lines.append(f"{variable} = {self._constant(layout(node).conform)}({variable})")
+        if isinstance(wanted := layout(node), Layout) and node not in self._any_layout:
+            variable, like = self._variables[node], self._text((wanted.shape, wanted.stride, wanted.dtype))
+            self.lines.append(f"{variable} = conform({variable}, *{like})")
 
     def _check(self, made: set[Node]) -> None:
         for index, node in list(self._unchecked.items()):
@@ -126,22 +144,26 @@ class _Writer:
 
     def _region(self, region: Region, code: Any) -> list[Node]:
         outputs = [self._variables[node] for node in region.outputs]
+        lengths = list(map(self._text, region.symbols))
         if region.writes:
             self._begin_writing()
         if isinstance(code, Kernel):
             addresses = list(map(self._address, [*region.inputs, *region.outputs]))
             for node in region.outputs:
                 self._allocate(self._variables[node], layout(node))
-            if code.scratch:
-                self._allocate("scratch", code.scratch)
-                addresses.append("scratch.data_ptr()")
-            pack = struct.Struct(f"{len(addresses)}P").pack
-            self.lines.append(
-                f"{self._constant(code.function)}({self._constant(pack)}({', '.join(addresses)}))"
-            )
-            self.lines += ["del scratch"] if code.scratch else []
+            scratch = code.scratch
+            if lengths:
+                self.lines.append(f"size, *numbers = {self._constant(code.numbers)}({', '.join(lengths)})")
+            if scratch:
+                self.lines.append(
+                    f"scratch = empty_on_cpu(({'size' if lengths else scratch},), (1,), torch.uint8)"
+                )
+            addresses += ["scratch.data_ptr()" if scratch else "0", *["*numbers"] * bool(lengths)]
+            pack = self._constant(code.packer(len(region.inputs) + len(outputs)))
+            self.lines.append(f"{self._constant(code.function)}({pack}({', '.join(addresses)}))")
+            self.lines += ["del scratch"] if scratch else []
         else:
-            call = f"{self._constant(code)}({', '.join(map(self._text, region.inputs))})"
+            call = f"{self._constant(code)}({', '.join([*lengths, *map(self._text, region.inputs)])})"
             self.lines.append(f"[{', '.join(outputs)}] = {call}")
             for node in region.outputs:
                 self._conform(node)

@@ -99,9 +99,9 @@ def on_tape(executable: Executable, given: Flat, batches: Any) -> tuple[Tree, An
     collected: list[int] = [index for index in logs.values if isinstance(index, _Index)]
 
     # It is taken out meanwhile, so that no other thread can use its memory.
-    recorded = (
-        executable.tapes.pop() if executable.tapes else tape.Tape(executable.plan, carried, [*fed], collected)
-    )
+    recorded, lengths = executable.tapes.pop() if executable.tapes else None, program.lengths(given.tensors)
+    if recorded is None or recorded.lengths != lengths:
+        recorded = tape.Tape(executable.plan, carried, [*fed], collected, lengths)
     found = without_autograd(lambda x: recorded.run(x, [*fed.values()]), executable.inputs(given.tensors))
     if found is None:
         return None

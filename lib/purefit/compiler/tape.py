@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from purefit.compiler import graphs, interpreting, lowering, operators
+from purefit.compiler import graphs, interpreting, lowering, operators, sizes
 from purefit.compiler.cpu import libraries
 from purefit.compiler.graphs import base_of
 from purefit.compiler.layouts import Layout, layout
@@ -41,9 +41,13 @@ class Tape:
         carried: By index, inputs that take the value of a result for the next run.
         fed: The inputs that get a new row for each run.
         collected: The results whose values are kept from each run.
+        lengths: The values of the program's symbols.
     """
 
-    def __init__(self, plan: Plan, carried: dict[int, int], fed: list[int], collected: list[int]) -> None:
+    def __init__(
+        self, plan: Plan, carried: dict[int, int], fed: list[int], collected: list[int], lengths: sizes.Values
+    ) -> None:
+        self.lengths = lengths
         self._buffers: dict[Node, Tensor] = {}
         self._scratch: list[Tensor] = []
         self._helpers = libraries.tape_helpers()
@@ -70,8 +74,8 @@ class Tape:
 
     def _tensor(self, node: Node) -> Tensor:
         if (base := base_of(node)) not in self._buffers:
-            self._buffers[base] = layout(base).empty()
-        return self._buffers[base].as_strided(*layout(node)[:3])
+            self._buffers[base] = sizes.at(layout(base), self.lengths).empty()
+        return self._buffers[base].as_strided(*sizes.at(layout(node)[:3], self.lengths))
 
     def _add_native(self, function: Any, arguments: Sequence[int]) -> None:
         is_next = self._calls and isinstance(self._calls[-1], slice)
@@ -89,15 +93,15 @@ class Tape:
             self._moving.append((len(self._table) - (3 if target is None else 2), size))
 
     def _add_kernel(self, region: Region, kernel: libraries.Kernel) -> None:
-        scratch = [kernel.scratch.empty()] if kernel.scratch else []
-        self._scratch += scratch
-        tensors = [*map(self._tensor, [*region.inputs, *region.outputs]), *scratch]
-        self._add_native(kernel.function, [x.data_ptr() for x in tensors])
+        size, *numbers = kernel.numbers(*sizes.at(region.symbols, self.lengths))
+        self._scratch.append(torch.empty(size, dtype=torch.uint8, device="cpu"))
+        tensors = [*map(self._tensor, [*region.inputs, *region.outputs]), self._scratch[-1]]
+        self._add_native(kernel.function, [*(x.data_ptr() for x in tensors), *numbers])
 
     def _add_call(self, node: Node) -> None:
         if operators.is_item(node):
             return
-        args, kwargs = graphs.arguments_with(node, self._tensor)
+        args, kwargs = sizes.at(graphs.arguments_with(node, self._tensor), self.lengths)
         call = functools.partial(interpreting.callable_for(node), *args, **kwargs)
         if (name := operators.name_of(node)) in _PRODUCTS:
             self._calls.append(

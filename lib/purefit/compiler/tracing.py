@@ -4,7 +4,7 @@ The gradient's route, the masks and a module's behaviour are then those of eager
 """
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NoReturn
@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from purefit._internal import autograd, interception, origins, seeding, torch_private
 from purefit._internal.snapshot import Snapshot
 from purefit.compiler import effects, graphs
-from purefit.compiler.fakes import UntraceableError, require_plain
+from purefit.compiler.fakes import Fakes, UntraceableError, require_plain
 from purefit.compiler.generators import TracedGenerator
 from purefit.compiler.layouts import Layout
 from purefit.compiler.recorder import Recorder, arguments_of, map_tensors, tensors_in
@@ -42,12 +42,15 @@ class Tracer(Recorder):
         obstacle: The first reason why there can be no program. The function itself may catch the error.
     """
 
-    def __init__(self, substitutes: Mapping[Callable[..., Any], Callable[..., Any]], unrolls: bool) -> None:
-        """`substitutes` stand in for interceptable functions, and may decline by giving `NotImplemented`.
+    def __init__(
+        self, fakes: Fakes, substitutes: Mapping[Callable[..., Any], Callable[..., Any]], unrolls: bool
+    ) -> None:
+        """`substitutes` stand in for torch's functions and interceptable ones, and may
+        decline by giving `NotImplemented`.
 
         With `unrolls`, loops that would stay in Python are traced too.
         """
-        super().__init__()
+        super().__init__(fakes)
         self.snapshot = Snapshot(self._on_call)
         self.arguments: list[Node] = []
         self.captured: dict[Node, Any] = {}
@@ -61,16 +64,22 @@ class Tracer(Recorder):
         self._stand_ins: dict[int, Tensor] = {}
         self._generator(_CPU)
 
-    def argument(self, x: Tensor) -> Tensor:
+    def argument(self, x: Tensor, symbols: Sequence[int | None] = ()) -> Tensor:
+        """With the numbers of `symbols` for its axes, it stands for any contiguous tensor."""
         if type(x) not in (Tensor, torch.nn.Parameter):
             raise UntraceableError(f"it is given a tensor of the subclass {type(x).__name__}")
-        fake = self._input(x)
+        fake = self._input(x, symbols)
         self.arguments.append(self.node(fake))
         return fake.requires_grad_(x.requires_grad)
 
-    def _input(self, x: Tensor) -> Tensor:
+    def _input(self, x: Tensor, symbols: Sequence[int | None] = ()) -> Tensor:
         require_plain(x)
-        fake = self.input(Layout.of(x))
+        like = Layout.of(x)
+        if symbols:
+            pairs = zip(symbols, x.shape, strict=True)
+            shape = [size if number is None else self.fakes.symbol(number, size) for number, size in pairs]
+            like = like._replace(shape=tuple(shape)).in_order(range(x.ndim))
+        fake = self.input(like)
         self.values[self.node(fake)] = x
         return fake
 
@@ -117,6 +126,8 @@ class Tracer(Recorder):
             self.refuse(self.snapshot.unwatched[0])
         if reason := effects.describe_call(frame, event, function):
             self.refuse(reason)
+        if self.fakes.values and function is isinstance and "int" in frame.f_code.co_names:
+            self.refuse("it may ask whether a size is an int, which a symbol is not")
 
     def _intercept(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if fn is interception.stay_in_python.__wrapped__:  # type: ignore[attr-defined]
@@ -129,7 +140,10 @@ class Tracer(Recorder):
             for device in dict.fromkeys([_CPU, args[0].device]):
                 self._generator(device).seed(args[0])
             return True
-        elif fn in self._substitutes and not torch_private.inside_transform():
+        return self.substituting(fn, args, kwargs)
+
+    def substituting(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if fn in self._substitutes and not torch_private.inside_transform():
             result = self._substitutes[fn](*args, **kwargs)
             if result is not NotImplemented:
                 self.substituted = True
@@ -141,13 +155,14 @@ class Tracer(Recorder):
             return args[0].device
         if func.namespace == "profiler":
             return func(*args, **kwargs or {})
-        paused, self.snapshot.paused = self.snapshot.paused, True
+        watcher = sys.getprofile()  # the snapshot's, which would slow all of torch's own Python
+        sys.setprofile(None)
         try:
             return self._dispatch(func, args, kwargs or {})
         except Exception as error:
             self.refuse(str(error) if isinstance(error, UntraceableError) else _describe(func, error))
         finally:
-            self.snapshot.paused = paused
+            sys.setprofile(watcher)
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.namespace in ("c10d", "_c10d_functional"):
@@ -182,13 +197,17 @@ class Tracer(Recorder):
         checked in each call: libraries ask whether an input is valid, or whether a mask is the causal one.
         """
         nodes = [self.node(x) for x in tensors_in(args)]
-        varies = any(x.op == "placeholder" and x not in self._literals for x in graphs.ancestors(nodes))
+        varies = any(
+            x not in self._literals if x.op == "placeholder" else graphs.symbols_in([x])
+            for x in graphs.ancestors(nodes)
+        )
         is_question = func in (aten.equal.default, aten.allclose.default) or args[0].dtype == torch.bool
         library = _reading_library()
         if varies and not (is_question and library):
             raise UntraceableError(f"{library or 'it'} reads the value of a tensor, as branching on one does")
         with torch.no_grad():
-            value = func(*map_tensors(lambda x: graphs.evaluate(self.node(x), self.values), args), **kwargs)
+            real = map_tensors(lambda x: graphs.evaluate(self.node(x), self.values, self.fakes.values), args)
+            value = func(*real, **kwargs)
         if varies and (func is not aten.equal.default or args[0].shape == args[1].shape):
             with self:
                 compare = torch.eq if func is aten.equal.default else torch.isclose
@@ -226,13 +245,15 @@ class _BeforeDispatch(TorchFunctionMode):
             labels = args[0] if args else kwargs["input"]
             if not _holds(((labels >= 0) & (labels < classes)).all()):  # torch skips this check in a trace
                 self._tracer.refuse("a label is out of range")
+        elif name in ("tensor", "as_tensor") and len(args) == 1 and isinstance(args[0], torch.SymInt):
+            return torch.full((), args[0], **kwargs)  # torch would fix the size at its present value
         elif name in _FROM_LISTS and any(tensors_in(x) for x in args if isinstance(x, (list, tuple))):
             self._tracer.refuse(f"{name} reads the values of the tensors in a list; use torch.stack")
         elif name in seeding.RECURRENT and args[0].is_cuda and seeding.drops_between_layers(args):
             self._tracer.refuse("cuDNN keeps the state of a recurrent layer's dropout to itself")
         elif name in _READING and not isinstance(args[0], self._tracer.fakes.kind):
             self._tracer.refuse(f"it reads a tensor's values with {name}")
-        return func(*args, **kwargs)
+        return self._tracer.substituting(func, args, kwargs)
 
 
 def _holds(predicate: Tensor) -> bool:

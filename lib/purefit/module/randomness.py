@@ -220,7 +220,7 @@ def _attention(
         return None
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = (query * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)) @ key.mT
+    scores = (query * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)) @ key.contiguous().mT
     bias = None if attn_mask is None else _as_bias(attn_mask, scores.dtype)
     if is_causal:
         causal = _as_bias(scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), scores.dtype)
@@ -245,7 +245,7 @@ def _device(options: dict[str, Any]) -> torch.device:
 
 def _factory(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def make(next_key: NextKey, *size: Any, **options: Any) -> Tensor:
-        shape = size[0] if size and not isinstance(size[0], int) else options.get("size", size)
+        shape = size[0] if size and isinstance(size[0], (tuple, list)) else options.get("size", size)
         key = next_key().to(_device(options))
         return draw(key, shape, dtype=options.get("dtype") or torch.get_default_dtype())
 

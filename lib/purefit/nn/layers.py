@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from purefit import random
-from purefit._internal.interception import interceptable
 from purefit.random import Key
 
 Params: TypeAlias = dict[str, Any]
@@ -25,7 +24,6 @@ def init_linear(key: Key, inputs: int, outputs: int) -> Params:
     return {"weight": weight, "bias": torch.zeros(outputs, device=key.device)}
 
 
-@interceptable
 def linear(params: Params, x: Tensor) -> Tensor:
     return functional.linear(x, params["weight"], params["bias"])
 

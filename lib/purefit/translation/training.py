@@ -54,7 +54,7 @@ def make_step(config: TrainConfig) -> Step:
 
 def compiled_step(config: TrainConfig) -> Step:
     """The step as `train` runs it."""
-    return pf.jit(make_step(config), donate=True)
+    return pf.jit(make_step(config), donate=True, dynamic=False)
 
 
 def first_state(

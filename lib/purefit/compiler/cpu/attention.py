@@ -1,4 +1,4 @@
-"""`nn.attend` as one operator, on attention.cpp."""
+"""Masked attention as one operator, on attention.cpp."""
 
 from pathlib import Path
 from typing import Any
@@ -22,14 +22,15 @@ def takes(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) ->
         return False
     if mask is None:
         return True
-    sizes = zip(mask.shape[::-1], (slots, length, batch), strict=False)
+    lengths = zip(mask.shape[::-1], (slots, length, batch), strict=False)
     plain = mask.is_cpu and mask.dtype == torch.bool and mask.ndim in (2, 3)
-    return plain and all(own in (1, full) for own, full in sizes)
+    return plain and all(own in (1, full) for own, full in lengths)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """`[batch, length, heads, depth]`."""
     operands = [x.to(operators.product_dtype(x)) for x in (queries, keys, values)]
-    return _apply(*operands, mask).flatten(-2)
+    return _apply(*operands, mask)
 
 
 def _joined(x: Tensor) -> Tensor:

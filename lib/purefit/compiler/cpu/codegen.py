@@ -15,32 +15,43 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from purefit._internal import torch_private
-from purefit.compiler import graphs, inductor
+from purefit.compiler import graphs, inductor, sizes
+from purefit.compiler.cpu import functions
 from purefit.compiler.layouts import Layout, layout
+from purefit.compiler.sizes import Size
 
 aten = torch.ops.aten
-_SETTINGS = {"cpp.min_chunk_size": 8192}  # elements; for fewer, waking a thread costs more than it saves
+_SETTINGS = {
+    "cpp.min_chunk_size": 8192,  # elements; for fewer, waking a thread costs more than it saves
+    "realize_opcount_threshold": 100,  # a hash or a polynomial is long, and still cheaper than memory
+}
 _ALIGNMENT = 64
 
 
 class Source(NamedTuple):
-    """`void name(char** tensors)`, which takes the region's inputs, outputs and scratch memory."""
+    """`void name(char** tensors)`, which takes the inputs, the outputs, scratch memory, and some integers.
+
+    Attributes:
+        numbers: The bytes of scratch memory, and then those integers, as Python in the region's symbols.
+    """
 
     text: str
-    scratch: int  # bytes
+    numbers: list[str]
 
 
 def generate(name: str, graph: Graph) -> Source:
     """It raises whatever Inductor does, and `NameError` if Inductor needs more than its own kernels."""
-    inputs = [layout(node) for node in graphs.inputs_of(graph)]
-    outputs = [layout(node) for node in graphs.outputs_of(graph).results]
-    wrapper = inductor.source(graph, _SETTINGS, _DECOMPOSITIONS, _prepare)
-    return _as_one_function(name, wrapper, inputs, outputs)
+    layouts = [list(map(layout, x)) for x in (graphs.inputs_of(graph), graphs.outputs_of(graph).results)]
+    symbols = graphs.symbols_in(graph.nodes)
+    settings = _SETTINGS | ({"cpp.min_chunk_size": 1024} if symbols else {})  # real sizes may be far larger
+    return _as_one_function(
+        name, inductor.source(graph, settings, _DECOMPOSITIONS, _prepare), symbols, *layouts
+    )
 
 
 @dataclass(eq=False)
 class _Buffer:
-    nbytes: int
+    nbytes: Size
     address: str = ""
 
 
@@ -48,27 +59,39 @@ class _View(NamedTuple):
     buffer: _Buffer
     layout: Layout
 
-    def address(self) -> str:
-        return f"({self.buffer.address} + {self.layout.offset * self.layout.dtype.itemsize})"
 
-
-def _as_one_function(name: str, wrapper: str, inputs: list[Layout], outputs: list[Layout]) -> Source:
+def _as_one_function(
+    name: str, wrapper: str, symbols: list[Size], inputs: list[Layout], outputs: list[Layout]
+) -> Source:
     buffers: list[_Buffer] = []
     calls: list[tuple[str, list[str], tuple[_View, ...]]] = []
     texts: list[str] = []
+    numbers: dict[Size, int] = {}
+
+    def number(size: Size) -> str:
+        if not sizes.is_symbolic(size):
+            return str(size)
+        return f"(int64_t)tensors[{len(inputs) + len(outputs) + 1 + numbers.setdefault(size, len(numbers))}]"
+
+    def argument(value: _View | Size) -> str:
+        if not isinstance(value, _View):
+            return number(value)
+        return f"({value.buffer.address} + {number(value.layout.offset * value.layout.dtype.itemsize)})"
 
     def allocate(shape: Any, stride: Any, dtype: torch.dtype) -> _View:
-        wanted = Layout(shape, stride, 0, dtype, torch.device("cpu"))
+        wanted = Layout(*sizes.map_sizes(sizes.normal, (shape, stride)), 0, dtype, torch.device("cpu"))
         buffers.append(_Buffer(wanted.nbytes))
         return _View(buffers[-1], wanted)
 
-    def reinterpret(view: _View, shape: Any, stride: Any, offset: int = 0) -> _View:
+    def reinterpret(view: _View, shape: Any, stride: Any, offset: Size = 0) -> _View:
+        shape, stride = sizes.map_sizes(sizes.normal, (shape, stride))
         return _View(
             view.buffer, view.layout._replace(shape=shape, stride=stride, offset=view.layout.offset + offset)
         )
 
     def kernel(types: list[str], text: str) -> Callable[..., None]:
         own = f"{name}_{len(texts)}"
+        text = functions.with_inline_exponentials(text)
         texts.append(re.sub(r'extern "C"\s+void\s+kernel\(', f"static void {own}(", text))
         return lambda *views: calls.append((own, types, views))
 
@@ -81,30 +104,33 @@ def _as_one_function(name: str, wrapper: str, inputs: list[Layout], outputs: lis
                 node.args.args = node.args.args[-1:]  # it may be a method
                 exec(compile(ast.Module([node], []), "<inductor>", "exec"), names)
     results = names["call"](
-        [_View(_Buffer(one.nbytes, f"tensors[{i}]"), one) for i, one in enumerate(inputs)]
+        [*symbols, *(_View(_Buffer(one.nbytes, f"tensors[{i}]"), one) for i, one in enumerate(inputs))]
     )
 
     copies = []
     for index, (view, wanted) in enumerate(zip(results, outputs, strict=True), len(inputs)):
         if not wanted.is_like(view.layout._replace(offset=0)):
             raise ValueError(f"Inductor gives {view.layout.stride} for the strides {wanted.stride}")
-        if view.buffer.address or view.buffer.nbytes > wanted.nbytes:
+        if view.buffer.address or view.buffer.nbytes != wanted.nbytes:
             copies.append((index, view, wanted.nbytes))
         else:
             view.buffer.address = f"tensors[{index}]"
-    scratch = 0
+    scratch: Size = 0
     for buffer in buffers:
         if not buffer.address:
-            buffer.address = f"tensors[{len(inputs) + len(outputs)}] + {scratch}"
-            scratch += -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
+            buffer.address = f"tensors[{len(inputs) + len(outputs)}] + {number(scratch)}"
+            scratch += (buffer.nbytes + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
 
     lines = []
     for own, types, views in calls:
-        pointers = (f"({kind}){view.address()}" for kind, view in zip(types, views, strict=True))
+        pointers = (f"({kind}){argument(view)}" for kind, view in zip(types, views, strict=True))
         lines.append(f"{own}({', '.join(pointers)});")
-    lines += [f"std::memcpy(tensors[{index}], {view.address()}, {size});" for index, view, size in copies]
+    lines += [
+        f"std::memcpy(tensors[{index}], {argument(view)}, {number(size)});" for index, view, size in copies
+    ]
     body = "\n    ".join(lines)
-    return Source(f'{"".join(texts)}\nextern "C" void {name}(char** tensors) {{\n    {body}\n}}\n', scratch)
+    text = f'{"".join(texts)}\nextern "C" void {name}(char** tensors) {{\n    {body}\n}}\n'
+    return Source(text, [sizes.text(size) for size in (scratch, *numbers)])
 
 
 def _variance_and_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
@@ -115,7 +141,9 @@ def _variance_and_mean(x: Tensor, dim: Any = None, *, correction: Any = None, ke
     return (x - mean).square().mean(dim, keepdim=True), mean
 
 
-_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {aten.var_mean.correction: _variance_and_mean}
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.var_mean.correction: _variance_and_mean
+} | functions.DECOMPOSITIONS
 
 
 def _prepare(graph: Graph) -> None:
@@ -130,7 +158,7 @@ def _is_scalar(node: Node) -> bool:
 def _is_column(node: Node) -> bool:
     """`[n, 1, ...]`, as which `vmap` hands each member's scalar to that member's tensors."""
     shape = getattr(node.meta.get("val"), "shape", ())
-    return len(shape) > 1 and all(size == 1 for size in shape[1:])
+    return len(shape) > 1 and all(sizes.of(size) == 1 for size in shape[1:])
 
 
 def _is_elementwise(node: Node) -> bool:

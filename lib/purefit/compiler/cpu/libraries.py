@@ -8,12 +8,13 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import itertools
 import json
 import logging
 import os
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,12 +24,13 @@ from torch import Tensor
 from torch.fx import Graph
 
 from purefit._internal import files
-from purefit.compiler import graphs, inductor, reference
-from purefit.compiler.cpu import build, cache, codegen
+from purefit.compiler import graphs, inductor, reference, sizes
+from purefit.compiler.cpu import build, cache, codegen, functions
 from purefit.compiler.layouts import Layout, layout
 
 NO_COMPILER = "no C++ compiler was found"
 _REGIONS_IN_A_FILE = 12  # each file costs the compiler half a second, and files are compiled side by side
+_TRIAL_LENGTHS = ((19, 37, 5, 11), (24, 48, 8, 16))  # the first leave a remainder after whole vectors
 _HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>\n#include <cstring>\n"
 _TAPE_HELPERS = """
 extern "C" void copy(char** given) { std::memcpy(given[0], given[1], (size_t)given[2]); }
@@ -48,13 +50,27 @@ class BuildError(Exception):
 
 
 class Kernel(NamedTuple):
-    function: Any  # of the packed addresses of the inputs, the outputs and the scratch memory
-    scratch: Layout | None
+    """A region's generated code.
 
-    def on_tensors(self, outputs: list[Layout], *inputs: Tensor) -> list[Tensor]:
-        results = [one.empty() for one in outputs]
-        tensors = [*inputs, *results, *([self.scratch.empty()] if self.scratch else [])]
-        self.function(struct.pack(f"{len(tensors)}P", *(x.data_ptr() for x in tensors)))
+    Attributes:
+        function: It takes the packed addresses of the inputs, the outputs and scratch memory, and integers.
+        numbers: From the values of the region's symbols to the bytes of that memory, and those integers.
+        integers: How many there are.
+        scratch: As Python, or "" if it needs none.
+    """
+
+    function: Any
+    numbers: Callable[..., tuple[int, ...]]
+    integers: int
+    scratch: str
+
+    def packer(self, tensors: int) -> Callable[..., bytes]:
+        return struct.Struct(f"{tensors + 1}P{self.integers}q").pack
+
+    def on_tensors(self, lengths: Sequence[int], outputs: list[Layout], *inputs: Tensor) -> list[Tensor]:
+        results, (size, *numbers) = [one.empty() for one in outputs], self.numbers(*lengths)
+        tensors = [*inputs, *results, torch.empty(size, dtype=torch.uint8, device="cpu")]
+        self.function(self.packer(len(tensors) - 1)(*(x.data_ptr() for x in tensors), *numbers))
         return results
 
 
@@ -66,12 +82,14 @@ def require_compiler() -> None:
 def kernels(regions: Mapping[str, Graph]) -> dict[str, Kernel | None]:
     """For each region's graph by its digest, a kernel that agrees with ATen, or `None` if there is none."""
     found: dict[str, Kernel | None] = {}
-    for digest in regions:
+    for digest, graph in regions.items():
         with contextlib.suppress(
-            OSError, ValueError, KeyError, TypeError, AttributeError
+            OSError, ValueError, KeyError, TypeError, AttributeError, SyntaxError
         ):  # missing or damaged
             record = json.loads(_record(digest).read_bytes())
-            found[digest] = record["library"] and _kernel(_load(record["library"]), digest, record["scratch"])
+            found[digest] = record["library"] and _kernel(
+                _load(record["library"]), digest, graph, record["numbers"]
+            )
     if missing := {digest: graph for digest, graph in regions.items() if digest not in found}:
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
             found |= _build(missing)
@@ -92,7 +110,7 @@ def _build(regions: Mapping[str, Graph]) -> dict[str, Kernel | None]:
             except (OSError, MemoryError):
                 raise
             except Exception as error:
-                _log.info("Inductor fails on this region, with %r:\n%s", error, graphs.describe(graph))
+                _log.info("Inductor fails on this region:\n%s", graphs.describe(graph), exc_info=error)
             if len(batch) == _REGIONS_IN_A_FILE or (batch and number == len(regions)):
                 builds.append(pool.submit(_compile, batch))
                 batch = {}
@@ -101,7 +119,7 @@ def _build(regions: Mapping[str, Graph]) -> dict[str, Kernel | None]:
     found, names = dict[str, Kernel | None](), {path: _keep(path) for path in set(built.values())}
     for digest, graph in regions.items():
         kernel = (
-            _kernel(ctypes.CDLL(str(built[digest])), digest, sources[digest].scratch)
+            _kernel(ctypes.CDLL(str(built[digest])), digest, graph, sources[digest].numbers)
             if digest in built
             else None
         )
@@ -109,18 +127,25 @@ def _build(regions: Mapping[str, Graph]) -> dict[str, Kernel | None]:
             _log.info("Generated code disagrees with ATen on this region:\n%s", graphs.describe(graph))
             kernel = None
         found[digest] = kernel
-        record = {"library": kernel and names[built[digest]], "scratch": kernel and sources[digest].scratch}
+        record = {"library": kernel and names[built[digest]], "numbers": kernel and sources[digest].numbers}
         with contextlib.suppress(OSError):
             files.write_whole(_record(digest), json.dumps(record).encode())
     return found
 
 
 def _is_sound(kernel: Kernel, graph: Graph) -> bool:
-    outputs = [layout(node) for node in graphs.outputs_of(graph).results]
-    try:
-        return reference.agrees_on_drawn_inputs(functools.partial(kernel.on_tensors, outputs), graph)
-    except (RuntimeError, ValueError, IndexError):  # ATen refuses such inputs, and must get to say so
-        return False
+    """With symbols, it is tried on the first lengths that ATen takes."""
+    symbols = graphs.symbols_in(graph.nodes)
+    for trial in _TRIAL_LENGTHS if symbols else [()]:
+        lengths = list(itertools.islice(itertools.cycle(trial), len(symbols)))
+        sized = graphs.at(graph, dict(zip(symbols, lengths, strict=True)))
+        outputs = [layout(node) for node in graphs.outputs_of(sized).results]
+        # ATen may refuse such inputs, and must then get to say so.
+        with contextlib.suppress(RuntimeError, ValueError, IndexError):
+            return reference.agrees_on_drawn_inputs(
+                functools.partial(kernel.on_tensors, lengths, outputs), sized
+            )
+    return False
 
 
 def _compile(texts: dict[str, str]) -> dict[str, Path]:
@@ -153,12 +178,12 @@ def _symbol(digest: str) -> str:
     return f"region_{digest}"
 
 
-def _kernel(library: ctypes.CDLL, digest: str, scratch: int) -> Kernel:
+def _kernel(library: ctypes.CDLL, digest: str, graph: Graph, numbers: list[str]) -> Kernel:
     function = getattr(library, _symbol(digest))
     function.restype = None
-    return Kernel(
-        function, Layout((scratch,), (1,), 0, torch.uint8, torch.device("cpu")) if scratch else None
-    )
+    names = ", ".join(map(str, graphs.symbols_in(graph.nodes)))
+    evaluate = eval(f"lambda {names}: [{', '.join(numbers)}]", dict(sizes.NAMES))
+    return Kernel(function, evaluate, len(numbers) - 1, "" if numbers[0] == "0" else numbers[0])
 
 
 def _record(digest: str) -> Path:
@@ -167,7 +192,7 @@ def _record(digest: str) -> Path:
 
 @functools.cache
 def _version() -> str:
-    return inductor.version([codegen.__file__], _TAPE_HELPERS, build.machine())
+    return inductor.version([codegen.__file__, functions.__file__], _TAPE_HELPERS, build.machine())
 
 
 def _keep(built: Path) -> str:

@@ -1,4 +1,4 @@
-"""`nn.linear` in bf16 as one operator each way, on linear.cpp.
+"""A linear layer in bf16 as one operator each way, on linear.cpp.
 
 On a narrow layer, oneDNN spends a quarter of its time on setting up and repacking, and casts come on top.
 """
@@ -9,30 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from purefit.compiler import sizes
 from purefit.compiler.cpu import build, operators
 
 _SOURCE = Path(__file__).with_suffix(".cpp")
-_FEATURES = torch.cpu.get_capabilities()
 # With AMX, oneDNN's products are several times as fast as these can be.
 SUITS_CPU = (
     torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and bool(_FEATURES.get("avx512_bf16"))
-    and not _FEATURES.get("amx_bf16")
+    and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    and not operators.HAS_AMX
 )
 _PANEL = 64  # both widths are multiples of it
 _MOST_WEIGHTS = 2**17  # which a core's own cache holds, with their gradient
 _LEAST_ROWS = 128  # for each thread, to repay its packing of the weights
 
 
-def takes(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    if not SUITS_CPU or bias is None or weight.ndim != 2:
+def takes(x: Tensor, weight: Tensor, bias: Tensor) -> bool:
+    if not SUITS_CPU or weight.ndim != 2:
         return False
     outputs, inputs = weight.shape
     return (
         (x.shape[-1:], bias.shape) == ((inputs,), (outputs,))
         and inputs % _PANEL == outputs % _PANEL == 0
         and weight.numel() <= _MOST_WEIGHTS
-        and x.numel() >= inputs * _LEAST_ROWS * torch.get_num_threads()
+        and sizes.typical(x.numel()) >= inputs * _LEAST_ROWS * torch.get_num_threads()
         and weight.dtype == bias.dtype == torch.float32
         and operators.product_dtype(x) == torch.bfloat16
         and operators.can_run(_SOURCE, x, weight, bias)

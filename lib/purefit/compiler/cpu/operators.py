@@ -10,6 +10,8 @@ from torch import Tensor
 
 from purefit.compiler.cpu import build
 
+HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
 
 def can_run(source: Path, *operands: Tensor) -> bool:
     """Whether the kernels in `source` can take these operands of a matrix product."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from purefit._internal import torch_private
+from purefit.compiler import sizes
 from purefit.compiler.cpu import operators
 
 ONEDNN_IS_FASTER = (
@@ -30,18 +31,24 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: st
     return torch_private.onednn_linear()(x, weight, bias, activation or "none", [], exact)
 
 
-def repays_onednn(*sizes: int) -> bool:
+def repays_onednn(*shape: int) -> bool:
     """Whether an fp32 product with these rows, depth and columns is large enough to repay the setting up."""
-    return ONEDNN_IS_FASTER and math.prod(sizes) >= _LEAST_WORK and min(sizes) >= _LEAST_SIZE
+    return ONEDNN_IS_FASTER and math.prod(shape) >= _LEAST_WORK and min(shape) >= _LEAST_SIZE
 
 
-def multiply(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` on the CPU, in their dtype, and contiguous."""
-    if left.dtype == torch.float32 and repays_onednn(*left.shape, right.shape[1]):
-        return _by_onednn(left, right, None)
-    return torch.mm(
-        left, right, out=left.new_empty(len(left), right.shape[1])
-    )  # autocast leaves `out=` alone
+def suits_onednn(left: Tensor, right: Tensor) -> bool:
+    shape = map(sizes.typical, (*left.shape, right.shape[1]))
+    return left.dtype == torch.float32 and repays_onednn(*shape)
+
+
+def multiply(
+    left: Tensor, right: Tensor, bias: Tensor | None = None, *, room: Tensor | None = None
+) -> Tensor:
+    """`left @ right + bias` on the CPU, in their dtype, and contiguous. It may be put in `room`."""
+    if suits_onednn(left, right):
+        return _by_onednn(left, right, bias if bias is None else bias.contiguous())
+    room = left.new_empty(len(left), right.shape[1]) if room is None else room  # autocast leaves `out=` alone
+    return torch.mm(left, right, out=room) if bias is None else torch.addmm(bias, left, right, out=room)
 
 
 def _by_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:

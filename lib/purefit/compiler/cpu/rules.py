@@ -5,24 +5,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from purefit.compiler import rules
+from purefit._internal import torch_private
+from purefit.compiler import rules, sizes
 from purefit.compiler.cpu import pooling, products
 from purefit.compiler.rewriting import Rewriter, Rules
 
 aten = torch.ops.aten
 _TINY_WORK = 2**14  # multiplications
-_FEW_CLASSES = 64
+_FEW_PLACES = 2  # in all of a batch's output images, for each output channel
 
 
 def _product(rewriter: Rewriter, *operands: Tensor, **scales: Any) -> Any:
     *bias, left, right = operands
-    sizes = (*left.shape, right.shape[1])
+    shape = [sizes.typical(size) for size in (*left.shape, right.shape[1])]
     if scales or left.dtype != torch.float32:
         return NotImplemented
-    if 0 < math.prod(sizes) <= _TINY_WORK:  # as sums, which join the loops around them
+    if 0 < math.prod(shape) <= _TINY_WORK:  # as sums, which join the loops around them
         return sum(bias, (left[:, :, None] * right).sum(1))
-    if products.repays_onednn(*sizes) and all(x.shape == sizes[2:] and x.is_contiguous() for x in bias):
+    if products.suits_onednn(left, right) and all(
+        x.shape == right.shape[1:] and x.is_contiguous() for x in bias
+    ):
         return products.by_onednn(left, right, bias[0] if bias else None)
     return NotImplemented
 
@@ -34,7 +38,12 @@ def _outer_products(rewriter: Rewriter, left: Tensor, right: Tensor) -> Any:
 
 def _one_of_few(rewriter: Rewriter, x: Tensor, dim: int, index: Tensor) -> Tensor | None:
     """A mask like `x`, if `index` picks one of a few places along `dim`, as a label does under `vmap`."""
-    if not x.numel() or not x.ndim or x.shape[dim] > _FEW_CLASSES or not x.is_floating_point():
+    if (
+        not x.numel()
+        or not x.ndim
+        or sizes.typical(x.shape[dim]) > rules.FEW_CLASSES
+        or not x.is_floating_point()
+    ):
         return None
     if list(index.shape) != [1 if axis == dim % x.ndim else size for axis, size in enumerate(x.shape)]:
         return None
@@ -52,9 +61,25 @@ def _scatter(rewriter: Rewriter, x: Tensor, dim: int, index: Tensor, value: floa
     return NotImplemented if mask is None else x.masked_fill(mask, value)
 
 
-def _nll_loss(rewriter: Rewriter, scores: Tensor, *args: Any) -> Any:
-    """With many classes, the CPU finds each label's score faster than it sums a row."""
-    return rules.nll_loss(rewriter, scores, *args) if scores.shape[-1] <= _FEW_CLASSES else NotImplemented
+def _convolution_backward(rewriter: Rewriter, grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
+    """On small images, the weight's gradient is a product with the input's patches.
+
+    oneDNN would spend most of its time there on copies of that gradient, which is the largest operand.
+    """
+    _, stride, padding, dilation, transposed, _, groups, wanted = options
+    is_plain = x.ndim == 4 and x.numel() and groups == 1 and not transposed and set(dilation) == {1}
+    if not (is_plain and wanted[1] and sizes.typical(grad.numel()) <= _FEW_PLACES * len(weight) ** 2):
+        return rules.convolution_backward(rewriter, grad, x, weight, *options)
+    (high, wide), (down, right) = ((list(pair) * 2)[:2] for pair in (padding, stride))
+    padded = torch_private.store_operator()(
+        functional.pad(x.permute(0, 2, 3, 1), (0, 0, wide, wide, high, high))
+    )
+    patches = padded.unfold(1, weight.shape[2], down).unfold(2, weight.shape[3], right)
+    grads = grad.permute(0, 2, 3, 1).reshape(-1, len(weight))
+    of_weight = (grads.T @ patches.reshape(grads.shape[0], -1)).view(weight.shape)
+    others = [wanted[0], False, False]
+    of_x = wanted[0] and rules.convolution_backward(rewriter, grad, x, weight, *options[:-1], others)[0]
+    return of_x if wanted[0] else None, of_weight, grads.sum(0) if wanted[2] else None
 
 
 RULES: Rules = {
@@ -62,8 +87,8 @@ RULES: Rules = {
     aten.mm.default: _product,
     aten.addmm.default: _product,
     aten.bmm.default: _outer_products,
+    aten.convolution_backward.default: _convolution_backward,
     aten.gather.default: _gather,
     aten.scatter.value: _scatter,
-    aten.nll_loss_forward.default: _nll_loss,
     **pooling.RULES,
 }
