@@ -1,6 +1,7 @@
 """The optimizer protocol, and the two ways to build one: from a rule, and from other optimizers."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -16,7 +17,7 @@ State: TypeAlias = dict[str, Any]
 
 
 class Optimizer(NamedTuple):
-    """A pair of pure functions.
+    """A pair of pure functions. In ours, `update` is a record that shows what it is made of, and pickles.
 
     Attributes:
         init: `params -> state`
@@ -25,6 +26,41 @@ class Optimizer(NamedTuple):
 
     init: Callable[[Tree], Tree]
     update: Callable[..., tuple[Tree, Tree]]
+
+    def __repr__(self) -> str:
+        if getattr(self.init, "__self__", None) is self.update:
+            return repr(self.update)
+        return f"Optimizer(init={self.init!r}, update={self.update!r})"
+
+
+def of_record(record: Any) -> Optimizer:
+    """The optimizer of a record that has a method `init`, and updates when it is called."""
+    return Optimizer(record.init, record)
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """A function with some of its keyword arguments fixed."""
+
+    function: Callable[..., Any]
+    settings: dict[str, Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs, **self.settings)
+
+    def __repr__(self) -> str:
+        return _as_call(self.function, self.settings)
+
+
+def formula(function: Callable[..., Any], /, **settings: Any) -> Formula:
+    return Formula(function, settings)
+
+
+def _as_call(function: Callable[..., Any], settings: dict[str, Any]) -> str:
+    if isinstance(function, Formula):
+        return _as_call(function.function, settings | function.settings)
+    name = getattr(function, "__name__", type(function).__name__).lstrip("_").removesuffix("_rule")
+    return f"{name}({', '.join(f'{key}={value!r}' for key, value in settings.items())})"
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
@@ -37,18 +73,27 @@ def chain(*optimizers: Optimizer) -> Optimizer:
     for position, optimizer in enumerate(optimizers, 1):
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise WrongTypeError(f"argument {position} of chain is no optimizer: {optimizer!r}")
+    return of_record(Chain(optimizers))
 
-    def init(params: Tree) -> Tree:
-        return tuple(optimizer.init(params) for optimizer in optimizers)
 
-    def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """The `update` of what `chain` gives."""
+
+    links: tuple[Optimizer, ...]
+
+    def init(self, params: Tree) -> Tree:
+        return tuple(link.init(params) for link in self.links)
+
+    def __call__(self, grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
         states = []
-        for optimizer, part in zip(optimizers, state, strict=True):
-            grads, part = optimizer.update(grads, part, params, **extra)
-            states.append(part)
+        for link, part in zip(self.links, state, strict=True):
+            grads, new = link.update(grads, part, params, **extra)
+            states.append(new)
         return grads, tuple(states)
 
-    return Optimizer(init, update)
+    def __repr__(self) -> str:
+        return f"chain({', '.join(map(repr, self.links))})"
 
 
 def from_rule(
@@ -69,30 +114,56 @@ def from_rule(
     >>> halve.update(torch.tensor(3.0), halve.init(torch.tensor(0.0)), None)[0]
     tensor(1.5000)
     """
-    schedules = {name: setting for name, setting in settings.items() if callable(setting)}
+    return of_record(Rule(rule, slots, settings))
 
-    def init(params: Tree) -> State:
-        found = tree.leaves(params)
-        dtype = torch.float64 if any(leaf.dtype == torch.float64 for leaf in found) else torch.float32
-        count = torch.zeros((), dtype=torch.int64, device=found[0].device if found else None)
-        values = {name: value(count) if callable(value) else value for name, value in settings.items()}
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """The `update` of what `from_rule` gives. The `settings` are those that `init` puts in the state."""
+
+    function: Callable[..., tuple[Tree, State]]
+    slots: Callable[[Tree], State] | None
+    settings: dict[str, Setting]
+
+    def init(self, params: Tree) -> State:
+        schedules = {name: setting for name, setting in self.settings.items() if callable(setting)}
+        one = scalar_one(params)
+        count = torch.zeros((), dtype=torch.int64, device=one.device)
+        values = {name: value(count) if callable(value) else value for name, value in self.settings.items()}
         values.update({f"{name}_scale": 1.0 for name in schedules})
         hyper = {
-            name: torch.as_tensor(value, dtype=dtype, device=count.device).clone()
+            name: torch.as_tensor(value, dtype=one.dtype, device=one.device).clone()
             for name, value in values.items()
         }
-        samples = {name: _sample(schedule, count.device) for name, schedule in schedules.items()}
-        return {"count": count, "hyper": hyper, "samples": samples, **(slots(params) if slots else {})}
+        samples = {name: _sample(schedule, one.device) for name, schedule in schedules.items()}
+        slots = {} if self.slots is None else self.slots(params)
+        return {"count": count, "hyper": hyper, "samples": samples, **slots}
 
-    def update(grads: Tree, state: State, params: Tree = None, **extra: Any) -> tuple[Tree, State]:
+    def next_hyper(self, state: State) -> dict[str, Tensor]:
+        """The hyper-parameters of the update that follows `state`."""
         hyper = dict(state["hyper"])
-        for name, schedule in schedules.items():
-            hyper[name] = (schedule(state["count"]) * hyper[f"{name}_scale"]).to(hyper[name].dtype)
+        for name, setting in self.settings.items():
+            if callable(setting):
+                hyper[name] = (setting(state["count"]) * hyper[f"{name}_scale"]).to(hyper[name].dtype)
+        return hyper
+
+    def __call__(self, grads: Tree, state: State, params: Tree = None, **extra: Any) -> tuple[Tree, State]:
+        hyper = self.next_hyper(state)
         state = {**state, "count": state["count"] + 1, "hyper": hyper}
-        updates, changed = rule(grads, state, params, **{name: hyper[name] for name in settings})
+        updates, changed = self.function(
+            grads, state, params, **{name: hyper[name] for name in self.settings}
+        )
         return updates, {**state, **changed}
 
-    return Optimizer(init, update)
+    def __repr__(self) -> str:
+        return _as_call(self.function, self.settings)
+
+
+def scalar_one(params: Tree) -> Tensor:
+    """A one with the dtype and the device of the hyper-parameters for `params`."""
+    found = tree.leaves(params)
+    dtype = torch.float64 if any(leaf.dtype == torch.float64 for leaf in found) else torch.float32
+    return torch.ones((), dtype=dtype, device=found[0].device if found else None)
 
 
 def sampled_steps(device: torch.device | None = None) -> Tensor:

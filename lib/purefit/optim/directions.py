@@ -7,8 +7,8 @@ from torch import Tensor
 
 from purefit import tree
 from purefit.errors import ConfigError
-from purefit.optim.base import Optimizer, Setting, State, from_rule, require_range
-from purefit.optim.transforms import blend, zeros
+from purefit.optim.base import Optimizer, Setting, State, formula, from_rule, require_range
+from purefit.optim.transforms import blend, zero_slots, zeros
 from purefit.tree import Tree
 
 NS_COEFFICIENTS = (3.4445, -4.775, 2.0315)
@@ -17,12 +17,12 @@ NS_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 def scale_by_lion(beta1: Setting = 0.9, beta2: Setting = 0.99) -> Optimizer:
     """`sign(beta1 · m + (1 - beta1) · g)`, and only then `m = beta2 · m + (1 - beta2) · g`."""
     require_range(0, 1, beta1=beta1, beta2=beta2)
+    return from_rule(lion_rule, zero_slots("mean"), beta1=beta1, beta2=beta2)
 
-    def rule(grads: Tree, state: State, params: Tree, beta1: Tensor, beta2: Tensor) -> tuple[Tree, State]:
-        updates = tree.map(torch.sign, blend(state["mean"], grads, beta1))
-        return updates, {"mean": blend(state["mean"], grads, beta2)}
 
-    return from_rule(rule, lambda params: {"mean": zeros(params)}, beta1=beta1, beta2=beta2)
+def lion_rule(grads: Tree, state: State, params: Tree, beta1: Tensor, beta2: Tensor) -> tuple[Tree, State]:
+    updates = tree.map(torch.sign, blend(state["mean"], grads, beta1))
+    return updates, {"mean": blend(state["mean"], grads, beta2)}
 
 
 def _orthogonalize(matrix: Tensor, coefficients: tuple[float, ...], steps: int, eps: Tensor) -> Tensor:
@@ -57,27 +57,49 @@ def scale_by_muon(
         raise ConfigError(f"ns_coefficients must be three numbers, not {ns_coefficients!r}")
     if adjust_lr_fn not in (None, "original", "match_rms_adamw"):
         raise ConfigError(f"adjust_lr_fn must be 'original' or 'match_rms_adamw', not {adjust_lr_fn!r}")
+    rule = formula(
+        muon_rule,
+        nesterov=nesterov,
+        ns_coefficients=ns_coefficients,
+        ns_steps=ns_steps,
+        adjust_lr_fn=adjust_lr_fn,
+    )
+    return from_rule(rule, _muon_slots, momentum=momentum, eps=eps)
 
-    def gain(rows: int, columns: int) -> float:
-        if adjust_lr_fn == "match_rms_adamw":
-            return 0.2 * math.sqrt(max(rows, columns))
-        return math.sqrt(max(1, rows / columns))
 
-    def rule(grads: Tree, state: State, params: Tree, momentum: Tensor, eps: Tensor) -> tuple[Tree, State]:
-        mean = blend(state["mean"], grads, momentum)
-        ahead = blend(mean, grads, momentum) if nesterov else mean
-        updates = tree.map(
-            lambda m: _orthogonalize(m, ns_coefficients, ns_steps, eps) * gain(*m.shape), ahead
-        )
-        return updates, {"mean": mean}
+def muon_rule(
+    grads: Tree,
+    state: State,
+    params: Tree,
+    momentum: Tensor,
+    eps: Tensor,
+    nesterov: bool,
+    ns_coefficients: tuple[float, ...],
+    ns_steps: int,
+    adjust_lr_fn: str | None,
+) -> tuple[Tree, State]:
+    mean = blend(state["mean"], grads, momentum)
+    ahead = blend(mean, grads, momentum) if nesterov else mean
+    updates = tree.map(
+        lambda m: (
+            _orthogonalize(m, ns_coefficients, ns_steps, eps) * _gain(m.shape[0], m.shape[1], adjust_lr_fn)
+        ),
+        ahead,
+    )
+    return updates, {"mean": mean}
 
-    def slots(params: Tree) -> State:
-        for path, leaf in tree.flatten(params).items():
-            if leaf.ndim != 2:
-                raise ConfigError(
-                    f"muon takes only matrices, and {path!r} has the shape {list(leaf.shape)}; "
-                    "give such leaves another optimizer with pf.optim.by_path"
-                )
-        return {"mean": zeros(params)}
 
-    return from_rule(rule, slots, momentum=momentum, eps=eps)
+def _gain(rows: int, columns: int, adjust_lr_fn: str | None) -> float:
+    if adjust_lr_fn == "match_rms_adamw":
+        return 0.2 * math.sqrt(max(rows, columns))
+    return math.sqrt(max(1, rows / columns))
+
+
+def _muon_slots(params: Tree) -> State:
+    for path, leaf in tree.flatten(params).items():
+        if leaf.ndim != 2:
+            raise ConfigError(
+                f"muon takes only matrices, and {path!r} has the shape {list(leaf.shape)}; "
+                "give such leaves another optimizer with pf.optim.by_path"
+            )
+    return {"mean": zeros(params)}

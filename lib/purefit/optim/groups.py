@@ -1,13 +1,14 @@
 """Other optimizers for other parameters."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from purefit import tree
 from purefit.errors import ConfigError, WrongTypeError
-from purefit.optim.base import Optimizer
+from purefit.optim.base import Optimizer, of_record
 from purefit.tree import Pattern, Tree
 
 
@@ -41,7 +42,7 @@ def _share(whole: Tree, routes: Routes, parts: int) -> list[dict[str, Tensor]]:
     return shares
 
 
-def _find_routes(params: Tree, patterns: list[Pattern], has_default: bool) -> Routes:
+def _find_routes(params: Tree, patterns: tuple[Pattern, ...], has_default: bool) -> Routes:
     owners: dict[str, int] = {}
     for part, pattern in enumerate(patterns):
         picked = tree.match(params, pattern)
@@ -75,21 +76,28 @@ def by_path(optimizers: Mapping[Any, Optimizer], default: Optimizer | None = Non
     for name, part in zip([*patterns, "default"], parts, strict=False):
         if not (hasattr(part, "init") and hasattr(part, "update")):
             raise WrongTypeError(f"what by_path was given for {name!r} is no optimizer: {part!r}")
+    return of_record(ByPath(tuple(patterns), parts))
 
-    def init(params: Tree) -> Tree:
-        routes = _find_routes(params, patterns, default is not None)
-        shares = _share(params, routes, len(parts))
-        return routes, *(part.init(share) if share else () for part, share in zip(parts, shares, strict=True))
 
-    def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
+@dataclass(frozen=True, eq=False)
+class ByPath:
+    """The `update` of what `by_path` gives. One more part than patterns is the default."""
+
+    patterns: tuple[Pattern, ...]
+    parts: tuple[Optimizer, ...]
+
+    def init(self, params: Tree) -> Tree:
+        routes = _find_routes(params, self.patterns, len(self.parts) > len(self.patterns))
+        pairs = zip(self.parts, _share(params, routes, len(self.parts)), strict=True)
+        return routes, *(part.init(share) if share else () for part, share in pairs)
+
+    def __call__(self, grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
         routes, states = state[0], list(state[1:])  # torch 2.11 traces a starred name as a tuple
-        own_grads, own_params = _share(grads, routes, len(parts)), _share(params, routes, len(parts))
+        own_grads, own_params = _share(grads, routes, len(states)), _share(params, routes, len(states))
         updates: dict[str, Tensor] = {}
-        for index, part in enumerate(parts):
+        for index, part in enumerate(self.parts):
             if own_grads[index]:  # the patterns may have left nothing to the default
                 own = None if params is None else own_params[index]
                 share, states[index] = part.update(own_grads[index], states[index], own, **extra)
                 updates.update(share)
         return tree.map(lambda _, mark: updates[_route(mark)[0]], grads, routes.marks), (routes, *states)
-
-    return Optimizer(init, update)

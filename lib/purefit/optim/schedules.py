@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from purefit.errors import ConfigError
-from purefit.optim.base import Schedule, require_range
+from purefit.optim.base import Schedule, formula, require_range
 
 
 def _number(step: Tensor | int) -> Tensor:
@@ -17,7 +17,11 @@ def _number(step: Tensor | int) -> Tensor:
 
 def constant(value: float) -> Schedule:
     """`value` at every step."""
-    return lambda step: torch.full_like(_number(step), value)
+    return formula(_constant, value=value)
+
+
+def _constant(step: Tensor, value: float) -> Tensor:
+    return torch.full_like(_number(step), value)
 
 
 def warmup(schedule: float | Schedule, steps: int) -> Schedule:
@@ -27,8 +31,11 @@ def warmup(schedule: float | Schedule, steps: int) -> Schedule:
     [0.25, 0.5, 0.75, 1.0, 1.0, 1.0]
     """
     require_range(1, steps=steps)
-    full = schedule if callable(schedule) else constant(schedule)
-    return lambda step: full(step) * ((_number(step) + 1) / steps).clamp(max=1)
+    return formula(_warmup, schedule=schedule if callable(schedule) else constant(schedule), steps=steps)
+
+
+def _warmup(step: Tensor, schedule: Schedule, steps: int) -> Tensor:
+    return schedule(step) * ((_number(step) + 1) / steps).clamp(max=1)
 
 
 def inverse_sqrt(peak: float, warmup_steps: int) -> Schedule:
@@ -38,12 +45,12 @@ def inverse_sqrt(peak: float, warmup_steps: int) -> Schedule:
     """
     require_range(0, peak=peak)
     require_range(1, warmup_steps=warmup_steps)
+    return formula(_inverse_sqrt, peak=peak, warmup_steps=warmup_steps)
 
-    def schedule(step: Tensor) -> Tensor:
-        progress = (_number(step) + 1) / warmup_steps
-        return peak * torch.minimum(progress, progress.rsqrt())
 
-    return schedule
+def _inverse_sqrt(step: Tensor, peak: float, warmup_steps: int) -> Tensor:
+    progress = (_number(step) + 1) / warmup_steps
+    return peak * torch.minimum(progress, progress.rsqrt())
 
 
 def step_decay(
@@ -63,22 +70,29 @@ def step_decay(
         raise ConfigError("step_decay takes either a step_size or milestones")
     if step_size is not None:
         require_range(1, step_size=step_size)
-        return lambda step: initial * gamma ** (_number(step) / step_size).floor()
-    marks = tuple(milestones or ())
+        return formula(_step_decay, initial=initial, step_size=step_size, gamma=gamma)
+    return formula(_decay_at, initial=initial, gamma=gamma, milestones=tuple(milestones or ()))
 
-    def schedule(step: Tensor) -> Tensor:
-        passed = torch.zeros_like(_number(step))
-        for mark in marks:
-            passed = passed + (step >= mark)
-        return initial * gamma**passed
 
-    return schedule
+def _step_decay(step: Tensor, initial: float, step_size: int, gamma: float) -> Tensor:
+    return initial * gamma ** (_number(step) / step_size).floor()
+
+
+def _decay_at(step: Tensor, initial: float, gamma: float, milestones: tuple[int, ...]) -> Tensor:
+    passed = torch.zeros_like(_number(step))
+    for milestone in milestones:
+        passed = passed + (step >= milestone)
+    return initial * gamma**passed
 
 
 def exponential(initial: float, gamma: float) -> Schedule:
     """`initial · gamma ** step`."""
     require_range(0, initial=initial, gamma=gamma)
-    return lambda step: initial * gamma ** _number(step)
+    return formula(_exponential, initial=initial, gamma=gamma)
+
+
+def _exponential(step: Tensor, initial: float, gamma: float) -> Tensor:
+    return initial * gamma ** _number(step)
 
 
 def _line(start: float, end: float, progress: Tensor) -> Tensor:
@@ -92,13 +106,21 @@ def _wave(start: float, end: float, progress: Tensor) -> Tensor:
 def linear(start: float, end: float, steps: int) -> Schedule:
     """A straight line from `start` at step 0 to `end` at step `steps`, and `end` from there on."""
     require_range(1, steps=steps)
-    return lambda step: _line(start, end, (_number(step) / steps).clamp(max=1))
+    return formula(_linear, start=start, end=end, steps=steps)
+
+
+def _linear(step: Tensor, start: float, end: float, steps: int) -> Tensor:
+    return _line(start, end, (_number(step) / steps).clamp(max=1))
 
 
 def cosine(peak: float, steps: int, end: float = 0.0) -> Schedule:
     """`end + (peak - end) · (1 + cos(π · step / steps)) / 2`, and `end` from step `steps` on."""
     require_range(1, steps=steps)
-    return lambda step: _wave(peak, end, (_number(step) / steps).clamp(max=1))
+    return formula(_cosine, peak=peak, steps=steps, end=end)
+
+
+def _cosine(step: Tensor, peak: float, steps: int, end: float) -> Tensor:
+    return _wave(peak, end, (_number(step) / steps).clamp(max=1))
 
 
 def warm_restarts(peak: float, period: int, t_mult: int = 1, end: float = 0.0) -> Schedule:
@@ -106,18 +128,18 @@ def warm_restarts(peak: float, period: int, t_mult: int = 1, end: float = 0.0) -
     require_range(1, period=period, t_mult=t_mult)
     if t_mult != int(t_mult):
         raise ConfigError(f"t_mult must be a whole number, not {t_mult}")
+    return formula(_warm_restarts, peak=peak, period=period, t_mult=t_mult, end=end)
+
+
+def _warm_restarts(step: Tensor, peak: float, period: int, t_mult: int, end: float) -> Tensor:
     if t_mult == 1:
-        return lambda step: _wave(peak, end, _number(step) % period / period)
-
-    def schedule(step: Tensor) -> Tensor:
-        # Cycle k has the length period · t_mult ** k, and starts where `reach` equals that length.
-        reach = _number(step) * (t_mult - 1) + period
-        # The floor of a logarithm can miss a restart, so take the nearest cycle and then check it.
-        length = period * (t_mult ** ((reach / period).log() / math.log(t_mult)).round()).round()
-        length = torch.where(length > reach, length / t_mult, length)
-        return _wave(peak, end, (reach - length) / (t_mult - 1) / length)
-
-    return schedule
+        return _wave(peak, end, _number(step) % period / period)
+    # Cycle k has the length period · t_mult ** k, and starts where `reach` equals that length.
+    reach = _number(step) * (t_mult - 1) + period
+    # The floor of a logarithm can miss a restart, so take the nearest cycle and then check it.
+    length = period * (t_mult ** ((reach / period).log() / math.log(t_mult)).round()).round()
+    length = torch.where(length > reach, length / t_mult, length)
+    return _wave(peak, end, (reach - length) / (t_mult - 1) / length)
 
 
 def one_cycle(
@@ -144,21 +166,22 @@ def one_cycle(
         )
     if anneal_strategy not in ("cos", "linear"):
         raise ConfigError(f"anneal_strategy must be 'cos' or 'linear', not {anneal_strategy!r}")
-    curve = _wave if anneal_strategy == "cos" else _line
     first, top = peak / div_factor, pct_start * total_steps - 1
     back = [(2 * top, first)] if three_phase else []
     corners = [(0, first), (top, peak), *back, (total_steps - 1, first / final_div_factor)]
-    phases = [(*left, *right) for left, right in itertools.pairwise(corners) if right[0] > left[0]]
+    phases = tuple((*left, *right) for left, right in itertools.pairwise(corners) if right[0] > left[0])
+    return formula(_one_cycle, first=first, phases=phases, anneal_strategy=anneal_strategy)
 
-    def schedule(step: Tensor) -> Tensor:
-        number = _number(step)
-        value = torch.full_like(number, first)
-        for begin, start, finish, end in phases:
-            progress = ((number - begin) / (finish - begin)).clamp(max=1)
-            value = torch.where(number >= begin, curve(start, end, progress), value)
-        return value
 
-    return schedule
+def _one_cycle(
+    step: Tensor, first: float, phases: tuple[tuple[float, ...], ...], anneal_strategy: str
+) -> Tensor:
+    number, curve = _number(step), _wave if anneal_strategy == "cos" else _line
+    value = torch.full_like(number, first)
+    for begin, start, finish, end in phases:
+        progress = ((number - begin) / (finish - begin)).clamp(max=1)
+        value = torch.where(number >= begin, curve(start, end, progress), value)
+    return value
 
 
 def join(schedules: Sequence[float | Schedule], milestones: Sequence[int]) -> Schedule:
@@ -173,14 +196,13 @@ def join(schedules: Sequence[float | Schedule], milestones: Sequence[int]) -> Sc
         )
     if any(later < earlier for earlier, later in itertools.pairwise([0, *milestones])):
         raise ConfigError(f"milestones must rise from 0, and {milestones} do not")
-    first, *rest = [part if callable(part) else constant(part) for part in schedules]
-    later = list(zip(milestones, rest, strict=True))
+    parts = tuple(part if callable(part) else constant(part) for part in schedules)
+    return formula(_join, schedules=parts, milestones=tuple(milestones))
 
-    def schedule(step: Tensor) -> Tensor:
-        step = torch.as_tensor(step)
-        value = first(step)
-        for milestone, part in later:
-            value = torch.where(step >= milestone, part((step - milestone).clamp(min=0)), value)
-        return value
 
-    return schedule
+def _join(step: Tensor, schedules: tuple[Schedule, ...], milestones: tuple[int, ...]) -> Tensor:
+    step = torch.as_tensor(step)
+    value = schedules[0](step)
+    for milestone, part in zip(milestones, schedules[1:], strict=True):
+        value = torch.where(step >= milestone, part((step - milestone).clamp(min=0)), value)
+    return value
