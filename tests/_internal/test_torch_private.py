@@ -132,6 +132,16 @@ def test_inductor_writes_kernels_for_the_strides_that_we_ask_for():
     assert "empty_strided_cpu((3, 5), (1, 3), torch.float32)" in source
 
 
+def test_the_fused_kernels_update_in_place_and_count_the_write():
+    param, mean, square, velocity, count = torch.ones(1), *map(torch.zeros, [1, 1, 1]), torch.tensor(0)
+    torch_private.increment_all([count])
+    grads = list(torch_private.scaled_all([torch.ones(1)], torch.tensor(2.0)))
+    torch_private.fused_adam([param], grads, [[mean], [square]], count, 0.5, 0.5, 0.5, 1, 0, decouples=True)
+    assert (param, mean, square, grads[0]) == (0, 1, 2, 2) and torch_private.write_count(mean)
+    torch_private.fused_sgd([param], grads, [velocity], 1.0, 0.0, 0.5, 0.5, False)
+    assert (param, velocity) == (-1, 1) and torch_private.write_count(velocity)
+
+
 def test_a_lazy_clone_shares_its_memory_until_a_write():
     x = torch.arange(4.0)
     copy = torch_private.lazy_clone(x)

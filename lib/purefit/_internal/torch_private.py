@@ -115,6 +115,57 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
+def scaled_all(tensors: list[Tensor], factor: Tensor) -> Sequence[Tensor]:
+    return torch._foreach_mul(tensors, factor)
+
+
+def increment_all(counts: list[Tensor]) -> None:
+    torch._foreach_add_(counts, 1)
+
+
+def fused_adam(
+    params: list[Tensor],
+    grads: list[Tensor],
+    slots: list[list[Tensor]],
+    count: Tensor,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    weight_decay: float,
+    eps: float,
+    *,
+    decouples: bool,
+) -> None:
+    """Update number `count`, in place. `slots` are the means, the squares and, for AMSGrad, the peaks.
+
+    The kernel ignores strides, so each parameter's tensors must be dense and laid out alike.
+    """
+    kernel = torch._fused_adamw_ if decouples else torch._fused_adam_
+    means, squares, peaks = (*slots, [])[:3]
+    settings: Any = {"lr": lr, "beta1": beta1, "beta2": beta2, "weight_decay": weight_decay, "eps": eps}
+    counts = [count] * len(params)
+    kernel(params, grads, means, squares, peaks, counts, amsgrad=bool(peaks), maximize=False, **settings)
+    torch.autograd.graph.increment_version([*params, *means, *squares, *peaks])  # which the kernel does not
+
+
+def fused_sgd(
+    params: list[Tensor],
+    grads: list[Tensor],
+    velocities: list[Tensor],
+    lr: float,
+    weight_decay: float,
+    momentum: float,
+    dampening: float,
+    nesterov: bool,
+) -> None:
+    """As `fused_adam`. Without momentum, there are no `velocities`."""
+    settings: Any = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "dampening": dampening}
+    torch._fused_sgd_(
+        params, grads, velocities, nesterov=nesterov, maximize=False, is_first_step=False, **settings
+    )
+    torch.autograd.graph.increment_version([*params, *velocities])
+
+
 def device_assertions() -> tuple[Any, Any]:
     """The operators that assert a boolean on its device, with a message and without."""
     return torch.ops.aten._assert_async.msg, torch.ops.aten._assert_async.default
