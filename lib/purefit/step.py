@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from purefit import optim, random, tree
-from purefit._internal.interception import call_part, is_free_to_read
+from purefit import random, tree
+from purefit._internal.interception import call_part
 from purefit.errors import ConfigError, WrongTypeError
 from purefit.gradients import GradFn
 from purefit.losses import Loss
 from purefit.optim import Optimizer, applying
+from purefit.optim.applying import descend
 from purefit.random import Key
 from purefit.tree import Tree
 
@@ -79,26 +80,6 @@ def make_train_step(grad_fn: GradFn, optimizer: Optimizer, *, log_sums: bool = F
     return TrainStep(grad_fn, optimizer, log_sums)
 
 
-def descend(
-    current: tuple[Tree, Tree],
-    optimizer: Optimizer,
-    grads: Tree,
-    written: Tree,
-    scale: Tensor,
-    loss: Tensor,
-    accepted: Tensor,
-) -> tuple[tuple[Tree, Tree], Tensor | None]:
-    """The `(params, opt_state)` that follow the `current` ones, and the learning rate.
-
-    The optimizer gets `grads * scale`, and starts from the `written` parameters if there are any.
-    """
-    params, opt_state = current
-    grads = tree.map(lambda grad: grad * scale, grads)
-    new = applying.updated(optimizer, grads, opt_state, params if written is None else written, loss=loss)
-    learning_rate = optim.hyperparameters(new[1]).get("learning_rate")
-    return _choose(accepted, new, current), None if learning_rate is None else learning_rate.clone()
-
-
 @dataclass(frozen=True)
 class TrainStep:
     """What `make_train_step` gives."""
@@ -134,11 +115,11 @@ def _update(
     loss = loss.as_tensors()
     weight = torch.as_tensor(loss.weight)
     empty = weight.logical_not()
-    divisor = weight.masked_fill(empty, 1)
+    divisor = weight + empty  # one, where the weight is zero
     mean, scale = loss.total / divisor, divisor.reciprocal()
     grad_norm = _scaled_norm(grads, scale).masked_fill(empty, 0)
     finite = (grad_norm + weight).abs() < torch.inf
-    accepted = finite & ~empty
+    accepted = finite.logical_and(weight)
 
     buffers = state.buffers if loss.buffers is None else tree.where(accepted, loss.buffers, state.buffers)
     (params, opt_state), learning_rate = step.descend(
@@ -162,15 +143,3 @@ def _scaled_norm(grads: Tree, scale: Tensor) -> Tensor:
     """The norm of `grads * scale`, without the products unless they could overflow in float16."""
     checked = tree.map(lambda x: (x * scale).float() / scale if x.dtype is torch.float16 else x, grads)
     return tree.norm(checked) * scale.abs()
-
-
-def _choose(accepted: Tensor, new: Tree, old: Tree) -> Tree:
-    """`tree.where`, without a pass over the leaves if Python can decide."""
-    if not is_free_to_read(accepted):
-        return tree.where(accepted, new, old)
-
-    def in_old_dtype(before: Tensor, after: Tensor) -> Tensor:
-        fits = after is before or (after.dtype is before.dtype and after.shape == before.shape)
-        return after if fits else tree.where(accepted, after, before)
-
-    return tree.map(in_old_dtype, old, new) if accepted else old

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from purefit import tree
+from purefit._internal.interception import is_free_to_read
 from purefit.optim.base import Optimizer, State
-from purefit.optim.lookup import map_rules, rule_states
+from purefit.optim.lookup import hyperparameters, map_rules, rule_states
 from purefit.tree import Tree
 
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of float32's mantissa
@@ -24,6 +25,38 @@ def first_state(optimizer: Optimizer, params: Tree) -> Tree:
     if not tree.leaves(narrow) or not (rules := rule_states(state)):
         return state
     return map_rules(lambda rule: {**rule, "remainder": narrow} if rule is rules[-1] else rule, state)
+
+
+def descend(
+    current: tuple[Tree, Tree],
+    optimizer: Optimizer,
+    grads: Tree,
+    written: Tree,
+    scale: Tensor,
+    loss: Tensor,
+    accepted: Tensor,
+) -> tuple[tuple[Tree, Tree], Tensor | None]:
+    """The `(params, opt_state)` that follow the `current` ones, and the learning rate.
+
+    The optimizer gets `grads * scale`, and starts from the `written` parameters if there are any.
+    """
+    params, opt_state = current
+    grads = tree.map(lambda grad: grad * scale, grads)
+    new = updated(optimizer, grads, opt_state, params if written is None else written, loss=loss)
+    learning_rate = hyperparameters(new[1]).get("learning_rate")
+    return _choose(accepted, new, current), None if learning_rate is None else learning_rate.clone()
+
+
+def _choose(accepted: Tensor, new: Tree, old: Tree) -> Tree:
+    """`tree.where`, without a pass over the leaves if Python can decide."""
+    if not is_free_to_read(accepted):
+        return tree.where(accepted, new, old)
+
+    def in_old_dtype(before: Tensor, after: Tensor) -> Tensor:
+        fits = after is before or (after.dtype is before.dtype and after.shape == before.shape)
+        return after if fits else tree.where(accepted, after, before)
+
+    return tree.map(in_old_dtype, old, new) if accepted else old
 
 
 def updated(optimizer: Optimizer, grads: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:

@@ -28,7 +28,7 @@ def _route(mark: dict[str, dict[int, tuple[()]]]) -> tuple[str, int]:
     return path, part
 
 
-def _share(whole: Tree, routes: Routes, parts: int) -> list[dict[str, Tensor]]:
+def share(whole: Tree, routes: Routes, parts: int) -> list[dict[str, Tensor]]:
     """Each part's leaves by path. The dicts are flat, since `vmap` refuses the `None` of a pruned list."""
     shares: list[dict[str, Tensor]] = [{} for _ in range(parts)]
 
@@ -88,16 +88,16 @@ class ByPath:
 
     def init(self, params: Tree) -> Tree:
         routes = _find_routes(params, self.patterns, len(self.parts) > len(self.patterns))
-        pairs = zip(self.parts, _share(params, routes, len(self.parts)), strict=True)
-        return routes, *(part.init(share) if share else () for part, share in pairs)
+        pairs = zip(self.parts, share(params, routes, len(self.parts)), strict=True)
+        return routes, *(part.init(own) if own else () for part, own in pairs)
 
     def __call__(self, grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
         routes, states = state[0], list(state[1:])  # torch 2.11 traces a starred name as a tuple
-        own_grads, own_params = _share(grads, routes, len(states)), _share(params, routes, len(states))
+        own_grads, own_params = share(grads, routes, len(states)), share(params, routes, len(states))
         updates: dict[str, Tensor] = {}
         for index, part in enumerate(self.parts):
             if own_grads[index]:  # the patterns may have left nothing to the default
                 own = None if params is None else own_params[index]
-                share, states[index] = part.update(own_grads[index], states[index], own, **extra)
-                updates.update(share)
+                made, states[index] = part.update(own_grads[index], states[index], own, **extra)
+                updates.update(made)
         return tree.map(lambda _, mark: updates[_route(mark)[0]], grads, routes.marks), (routes, *states)
