@@ -3,9 +3,9 @@
 import hashlib
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,29 +26,48 @@ def derive(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
-def reseed(seed: int) -> None:
-    """Seed the generators of Python, NumPy and torch on the CPU. Use it inside `seeded`."""
-    random.seed(seed)
+class Global(NamedTuple):
+    """One of the global generators on the CPU."""
+
+    seed: Callable[[int], Any]
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], Any]
+    mark: Callable[[], Any]  # its state, in a form that `==` can compare
+
+
+def _seed_numpy(seed: int) -> None:
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])  # without the 1, it would draw what Python draws
-    torch.default_generator.manual_seed(seed)
+
+
+def _numpy_mark() -> Any:
+    _, words, *position = np.random.get_state()
+    return np.asarray(words).tobytes(), position
+
+
+_torch = torch.default_generator
+PYTHON = Global(random.seed, random.getstate, random.setstate, random.getstate)
+NUMPY = Global(_seed_numpy, np.random.get_state, np.random.set_state, _numpy_mark)
+TORCH = Global(
+    _torch.manual_seed, _torch.get_state, _torch.set_state, lambda: _torch.get_state().numpy().tobytes()
+)
+GLOBALS = PYTHON, NUMPY, TORCH
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators, with that of a CUDA `device`, and put their states back afterwards."""
-    on_gpu = device is not None and device.type == "cuda"
-    generators = [torch.default_generator]
-    generators += [torch.cuda.default_generators[device.index]] if device is not None and on_gpu else []
-    python, numpy, states = random.getstate(), np.random.get_state(), [one.get_state() for one in generators]
+    generators = list(GLOBALS)
+    if device is not None and device.type == "cuda":
+        own = torch.cuda.default_generators[device.index]
+        generators.append(Global(own.manual_seed, own.get_state, own.set_state, own.get_state))
+    states = [one.get_state() for one in generators]
     try:
-        reseed(seed)
-        generators[-1].manual_seed(seed)
+        for one in generators:
+            one.seed(seed)
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+        for one, state in zip(generators, states, strict=True):
+            one.set_state(state)
 
 
 @contextmanager
@@ -63,9 +82,9 @@ def seeded_by_key(key: torch.Tensor) -> Iterator[bool]:
             yield True
         return
     with seeded(0, key.device):
-        before = _host_states()
+        before = PYTHON.mark(), NUMPY.mark()
         yield plain.ndim > 0 or seed_torch_by_key(plain)  # `vmap` itself refuses torch's generator
-        if _host_states() != before:
+        if (PYTHON.mark(), NUMPY.mark()) != before:
             raise TransformError(
                 "the module draws from Python's or NumPy's global generator, which can be neither vmapped "
                 "nor compiled; draw with torch.rand"
@@ -76,8 +95,3 @@ def seeded_by_key(key: torch.Tensor) -> Iterator[bool]:
 def seed_torch_by_key(key: torch.Tensor) -> bool:
     """Whether the trace that `key` belongs to has recorded the seeding, as only `pf.jit`'s can."""
     return False
-
-
-def _host_states() -> tuple[Any, ...]:
-    _, words, *position = np.random.get_state()
-    return random.getstate(), np.asarray(words).tobytes(), position

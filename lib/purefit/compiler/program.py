@@ -94,8 +94,8 @@ def make_program(
 ) -> Program:
     """Trace and rewrite `fn`, or raise `UntraceableError`. Either way, all that it did is undone.
 
-    `given` holds `(args, kwargs)`, and the first `donated` of its tensors are a donated state. `axes` are those of
-    a `Varying`.
+    `given` holds `(args, kwargs)`, and the first `donated` of its tensors are a donated state. `axes` are
+    those of a `Varying`.
     """
     tracer = Tracer(Fakes(symbolic=bool(axes)), passes.substitutes, unrolls)
     grad_mode, host = torch.is_grad_enabled(), effects.host_generators()

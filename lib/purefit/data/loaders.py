@@ -111,6 +111,12 @@ class _Fetcher(data.Dataset[Any]):
         self.dataset: Any = loader.dataset
         self._collate, self._batched = loader.collate_fn, loader.batch_sampler is not None
         self._seed, self.epoch = seed, 0
+        # Such a data set's batch is a selection of rows.
+        is_plain = type(self.dataset) is data.TensorDataset and self._collate is data.default_collate
+        self._is_table = is_plain and all(
+            type(x) is torch.Tensor and x.layout is torch.strided and x.is_cpu for x in self.dataset.tensors
+        )
+        self._drawn_from = set[int]()  # which of `seeding.GLOBALS` the examples have used so far
 
     def __getitem__(self, job: Any) -> Any:
         # A persistent worker has its own copy of the data set, which only the jobs can reach.
@@ -118,14 +124,40 @@ class _Fetcher(data.Dataset[Any]):
             self.epoch = job.epoch
             with seeding.seeded(seeding.derive(self._seed, job.epoch)):
                 self.dataset.set_epoch(job.epoch)
-        with seeding.seeded(job.seed):
-            return self._collate(self._examples(job) if self._batched else self.dataset[job.keys[0]])
+        if not self._batched:
+            with seeding.seeded(job.seed):
+                return self._collate(self.dataset[job.keys[0]])
+        if self._is_table and all(type(key) is int and key >= 0 for key in job.keys):
+            rows = torch.tensor(job.keys)
+            return [x.index_select(0, rows).contiguous() for x in self.dataset.tensors]
+        with seeding.seeded(seeding.derive(job.seed, job.first_row + len(job.keys) - 1)):
+            return self._collate(self._examples(job))
 
     def _examples(self, job: _Job) -> Any:
+        """Each as if all generators were seeded for it alone. They begin with the last one's seed.
+
+        To seed one takes longer than to fetch a small example, so one that no example has drawn from is only
+        watched. When it is used after all, that batch is fetched again.
+        """
+        while True:
+            watched = {i: one.mark() for i, one in enumerate(seeding.GLOBALS) if i not in self._drawn_from}
+            examples = self._fetch(job)
+            is_collated = not (isinstance(examples, list) and len(examples) == len(job.keys))
+            if not (
+                used := [i for i, mark in watched.items() if is_collated or seeding.GLOBALS[i].mark() != mark]
+            ):
+                return examples
+            self._drawn_from.update(used)
+
+    def _fetch(self, job: _Job) -> Any:
         several = getattr(self.dataset, "__getitems__", None)
+        if not self._drawn_from:
+            return several(job.keys) if several else [self.dataset[key] for key in job.keys]
         examples: list[Any] = []
         for row, key in enumerate(job.keys, job.first_row):
-            seeding.reseed(seeding.derive(job.seed, row))
+            seed = seeding.derive(job.seed, row)
+            for index in self._drawn_from:
+                seeding.GLOBALS[index].seed(seed)
             found = several([key]) if several else [self.dataset[key]]
             if several and not (isinstance(found, list) and len(found) == 1):  # it collates by itself
                 return several(job.keys)
@@ -204,9 +236,9 @@ class LoaderSource:
         plan = self._plan(start.epoch)
 
         def job(index: int) -> _Job:
-            rows = own_rows(len(plan[index]))[0].tolist()
+            rows = own_rows(len(plan[index]))[0]
             seed = seeding.derive(self._seed, start.epoch, index)
-            return _Job(seed, start.epoch, rows[0], [plan[index][row] for row in rows])
+            return _Job(seed, start.epoch, rows.start, plan[index][rows.start : rows.stop])
 
         numbers = range(start.done, len(plan))
         if not numbers:
@@ -216,7 +248,8 @@ class LoaderSource:
             if not self._batched:
                 yield Share(shard(batch))
                 continue
-            keys, counts = job(index).keys, own_rows(len(plan[index]))[1]
+            rows, counts = own_rows(len(plan[index]))
+            keys = plan[index][rows.start : rows.stop]
             indices = torch.tensor(keys) if all(hasattr(key, "__index__") for key in keys) else None
             yield Share(batch if counts else Filler(batch), indices)
 

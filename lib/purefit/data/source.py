@@ -58,11 +58,12 @@ def evenly_spaced(items: Sequence[Any], count: int) -> Sequence[Any]:
     return [items[i * (len(items) - 1) // (count - 1)] for i in range(count)]
 
 
-def own_rows(size: int) -> tuple[Tensor, bool]:
+def own_rows(size: int) -> tuple[range, bool]:
     """This rank's rows of a batch, and whether they count: a rank that is left out repeats row 0."""
     rank, ranks = distributed.world()
-    rows = torch.arange(size).tensor_split(ranks)[rank]
-    return (rows, True) if len(rows) else (torch.arange(min(size, 1)), False)
+    each, spare = divmod(size, ranks)
+    rows = range(rank * each + min(rank, spare), (rank + 1) * each + min(rank + 1, spare))
+    return (rows, True) if rows else (range(min(size, 1)), False)
 
 
 def shard(batch: Any) -> Any:
@@ -81,7 +82,8 @@ def shard(batch: Any) -> Any:
             "A DataLoader over an indexed Dataset is shared before it is collated, and has no such limit"
         ) from None
     rows, counts = own_rows(size)
-    return nested.take(batch, rows, size) if counts else Filler(nested.take(batch, rows, size))
+    own = nested.take(batch, torch.arange(rows.start, rows.stop), size)
+    return own if counts else Filler(own)
 
 
 class IndexedSource:
@@ -97,7 +99,7 @@ class IndexedSource:
         for index in range(start.done, self._batches.per_epoch):
             indices = self._batches.indices and self._batches.indices(start.epoch, index)
             if indices is not None and distributed.world().size > 1:
-                indices = indices[own_rows(len(indices))[0]]
+                indices = indices[list(own_rows(len(indices))[0])]
             yield Share(shard(self._batches.load(start.epoch, index)), indices)
 
     def describe(self) -> dict[str, Any]:

@@ -2,20 +2,23 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
-from typing import Any, NamedTuple, TypeVar
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from purefit import distributed, gradients, random, tree
 from purefit._internal import autograd, nested
-from purefit.compiler.determinism import deterministic_kernels
 from purefit.data import agreement
 from purefit.data.source import Position, Share, Source
 from purefit.errors import DataError, NonFiniteDataError, require_positive
+from purefit.fit.compiling import Planned
 from purefit.fit.objective import objective, placed
+from purefit.fit.planning import EVALUATION, CompilePlan
 from purefit.loop import skips
 from purefit.loop.hooks.events import (
     BatchEnd,
@@ -37,61 +40,75 @@ from purefit.module.precision import Precision
 from purefit.module.scope import Scope
 from purefit.module.supervised import forward, inputs_and_target
 from purefit.random import Key
+from purefit.tree import Tree
 
-Result = TypeVar("Result")
+_KEYS_AT_ONCE = 128
 
 
-class Pass(NamedTuple):
-    """The settings of a pass."""
+@dataclass
+class Pass:
+    """A pass over some data, which may be made `times` times.
+
+    Its function is `(params, buffers, batch, key) -> (result, params, buffers)`, with `None` for no change.
+    What the model changes, such as a hidden state, is carried from batch to batch, and then dropped.
+    """
 
     source: Source
     steps: int | None
     hooks: Sequence[Hook]
     phase: Phase
     deterministic: bool
-    ranks_agree: bool = False
+    compile: bool | None = None
+    times: int = 1
+    _ranks_agree: bool = False
+    _measuring: dict[Any, Planned] = field(default_factory=dict)
 
     def checked(self) -> "Pass":
         """This pass, once it is known that all ranks have the same data. All must call it.
 
-        A pass that is not checked beforehand checks itself each time. A stream is compared as it is read.
+        A stream is compared as it is read.
         """
-        if not self.ranks_agree and distributed.world().size > 1:
+        if not self._ranks_agree and distributed.world().size > 1:
             agreement.require_same_data(self.source, self.steps, f"{self.phase} data")
-        return self._replace(ranks_agree=True)
+        self._ranks_agree = True
+        return self
+
+    def planned(self, fn: Callable[..., Any]) -> Planned:
+        def without_graph(params: Tree, buffers: Tree, batch: Any, key: Key) -> Any:
+            return autograd.without_graph(lambda: fn(params, buffers, batch, key))
+
+        calls = min(filter(None, (self.steps, self.source.per_epoch)), default=0) * self.times
+        plan = CompilePlan(self.compile, calls, EVALUATION)
+        return Planned(without_graph, plan, deterministic=self.deterministic)
 
     def over(
-        self, fn: Callable[[Any, Key], Result], device: torch.device, epoch: int
-    ) -> Iterator[tuple[int, Result, Share, bool]]:
-        """Each batch's number, `fn(batch, key)`, share, and whether that counts. Keys are always the same."""
+        self, fn: Planned, params: Tree, buffers: Tree, epoch: int
+    ) -> Iterator[tuple[int, Any, Share, bool]]:
+        """Each batch's number, result and share, and whether that counts. Keys are always the same."""
         self.checked()
+        fn.plan.start()  # a resumed run has not seen the earlier passes, so they must decide nothing
         notify(self.hooks, EpochStart(self.phase, epoch))
-        key, number = random.key(0, device), 0
-        for number, share in enumerate(itertools.islice(self.source.read(Position(), False), self.steps), 1):
+        device, number = tree.device((params, buffers)), 0
+        shares = itertools.islice(self.source.read(Position(), False), self.steps)
+        for (number, share), key in zip(enumerate(shares, 1), _keys(device), strict=False):
             batch, counts = distributed.without_fillers(nested.to_device(share.batch, device))
-            notify(self.hooks, BatchStart(self.phase, epoch, number, batch))
-            with deterministic_kernels() if self.deterministic else nullcontext():
-                result = autograd.without_graph(functools.partial(fn, batch, random.fold_in(key, number)))
+            if self.hooks:
+                notify(self.hooks, BatchStart(self.phase, epoch, number, batch))
+            result, written, changed = fn(params, buffers, batch, key)
+            params, buffers = params if written is None else written, buffers if changed is None else changed
             yield number, result, share, counts
         if number == 0:
             raise DataError(
                 f"the {self.phase} data has no batches: it is empty, or is a generator that is already spent"
             )
 
-    def evaluate(self, loss_fn: Callable[..., Loss], params: Any, buffers: Any, epoch: int = 1) -> Row:
-        """What the model changes, such as a hidden state, is carried from batch to batch, then dropped."""
-
-        def measure(batch: Any, key: Key) -> Loss:
-            nonlocal params, buffers
-            loss = tree.detach(gradients.evaluated(loss_fn, params, buffers, batch, key, train=False))
-            params = params if loss.params is None else loss.params
-            buffers = buffers if loss.buffers is None else loss.buffers
-            return loss._replace(buffers=None, params=None)
-
+    def evaluate(self, loss_fn: Callable[..., Loss], params: Tree, buffers: Tree, epoch: int = 1) -> Row:
+        if loss_fn not in self._measuring:
+            self._measuring[loss_fn] = self.planned(functools.partial(_measure, loss_fn))
         tally = Tally()
-        for number, loss, share, counts in self.over(measure, tree.device((params, buffers)), epoch):
+        for number, loss, share, counts in self.over(self._measuring[loss_fn], params, buffers, epoch):
             tally.add(loss := distributed.sum_losses(loss, counts))
-            if not loss.total.isfinite():
+            if not math.isfinite(loss.total):
                 self._require_finite(share.batch, number)
             if self.hooks:
                 logs = {"loss": loss.value, "weight": loss.weight, **loss.metric_values()}
@@ -108,6 +125,20 @@ class Pass(NamedTuple):
                 f"the {self.phase} loss is not finite: in batch {number:,}, {found}. "
                 "Remove such examples, or fill in their values"
             )
+
+
+def _keys(device: torch.device) -> Iterator[Key]:
+    """One for each batch, made many at a time."""
+    for first in itertools.count(1, _KEYS_AT_ONCE):
+        yield from random.fold_in(
+            random.key(0, device), torch.arange(first, first + _KEYS_AT_ONCE, device=device)
+        )
+
+
+def _measure(loss_fn: Callable[..., Loss], params: Tree, buffers: Tree, batch: Any, key: Key) -> Any:
+    loss = gradients.evaluated(loss_fn, params, buffers, batch, key, train=False)
+    loss = tree.detach(loss)
+    return Loss(loss.total, loss.weight, None, loss.metrics), loss.params, loss.buffers
 
 
 def _begin(
@@ -132,6 +163,7 @@ def evaluate(
     count: Callable[[Any], int] | None = None,
     device: torch.device | str | None = None,
     precision: Precision = "fp32",
+    compile: bool | None = None,
     deterministic: bool = True,
     hooks: Sequence[Hook] = (),
     progress: bool = False,
@@ -145,7 +177,7 @@ def evaluate(
     source = agreement.source(data, batch_size, loader=loader)
     with ExitStack() as stack:
         watchers = _begin(stack, source, steps, hooks, progress, "test")
-        values = Pass(source, steps, watchers, "test", deterministic).evaluate(
+        values = Pass(source, steps, watchers, "test", deterministic, compile).evaluate(
             loss_fn, model.params, model.buffers
         )
         notify(hooks, RunEnd("test"))
@@ -170,6 +202,7 @@ def predictions(
     loader: Mapping[str, Any] | None = None,
     device: torch.device | str | None = None,
     precision: Precision = "fp32",
+    compile: bool | None = None,
     deterministic: bool = True,
     hooks: Sequence[Hook] = (),
     progress: bool = False,
@@ -183,10 +216,8 @@ def predictions(
     model = placed(model, device)
     call, on_device = forward(model, precision), tree.device((model.params, model.buffers))
     source = agreement.source(data, batch_size, loader=loader)
-    params, buffers = model.params, model.buffers
 
-    def run(batch: Any, key: Key) -> tuple[Any, Any, list[int]]:
-        nonlocal params, buffers
+    def run(params: Tree, buffers: Tree, batch: Any, key: Key) -> Any:
         if has_targets is None:
             _require_inputs_alone(model, batch)
         inputs, target = inputs_and_target(batch) if has_targets else (batch, None)
@@ -198,17 +229,16 @@ def predictions(
             if not has_targets and isinstance(batch, (tuple, list)) and len(batch) == 2:
                 error.add_note("If the data holds pairs (inputs, target), pass has_targets=True.")
             raise
-        params, buffers = tree.detach(
-            (params if written is None else written, buffers if changed is None else changed)
-        )
         output = nested.map_tensors(Tensor.detach, output)
-        return output, nested.to_device(target, on_device), nested.row_counts(batch)
+        return (output, target), *tree.detach((written, changed))
 
     seen = 0
     with ExitStack() as stack:
         watchers = _begin(stack, source, steps, hooks, progress, "predict")
-        batches = Pass(source, steps, watchers, "predict", deterministic).over(run, on_device, 1)
-        for number, (output, target, sizes), share, counts in batches:
+        once = Pass(source, steps, watchers, "predict", deterministic, compile)
+        batches = once.over(once.planned(run), model.params, model.buffers, 1)
+        for number, (output, target), share, counts in batches:
+            sizes = nested.row_counts(distributed.without_fillers(share.batch)[0])
             size = sizes[0] if len(sizes) == 1 else None
             found, size = _from_all_ranks(Prediction(output, target, share.indices), size, counts, on_device)
             if found.indices is None and size is not None:

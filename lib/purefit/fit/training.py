@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -16,9 +16,10 @@ from purefit.data import agreement, kinds
 from purefit.errors import ConfigError, RunFolderError, WrongTypeError, require_count
 from purefit.fit import result
 from purefit.fit.best import Parking, reader
-from purefit.fit.compiling import CompilePlan, PlannedStep
+from purefit.fit.compiling import PlannedStep, eager_step
 from purefit.fit.evaluation import Pass
 from purefit.fit.objective import objective, placed
+from purefit.fit.planning import CompilePlan
 from purefit.fit.result import ResumeState, Run
 from purefit.fit.trial import loss_of, trial_step
 from purefit.fit.watching import Originals
@@ -33,7 +34,7 @@ from purefit.loop.train import train
 from purefit.metrics import MetricSpecs
 from purefit.module import Model, as_model, trainable_parameters
 from purefit.module.precision import Precision
-from purefit.step import Step, init_state, make_train_step
+from purefit.step import Step, TrainStep, init_state, make_train_step
 from purefit.tree import Tree
 
 _LARGE = 2**21  # parameters. With fewer, spare copies of the state cost less than the means to avoid them.
@@ -103,7 +104,7 @@ def fit(
         deterministic: False allows kernels whose results vary from run to run.
         step: A step of your own, for states of `optimizer`. `loss` then only validates, and may be `None`.
         hooks: Functions of events; see `pf.hooks`.
-        progress: Show progress on standard error.
+        progress: Show progress on standard error, and say whether the step is compiled.
         monitor: What makes an epoch the best. By default "val_loss" or, without `valid`, "loss".
         mode: "min" or "max", for a `monitor` that is not built in.
         restore_best: Give `run.model` the weights of the best epoch.
@@ -154,13 +155,18 @@ def fit(
     # The hooks.
     epoch_hook = Epochs(epochs, steps=steps_per_epoch, log="epoch")
     best = Best(monitor, mode, in_memory=True) if monitor else None
-    plan = CompilePlan(compile, planned, loss_fn and functools.partial(loss_of, loss_fn))
+    plan = CompilePlan(compile, planned, says=progress)
     watching: list[Hook] = [*hooks, Progress(planned)] if progress else list(hooks)
     if originals is not None:
         watching.append(PerEpoch(originals) if all(isinstance(x, PerEpoch) for x in hooks) else originals)
     if valid is not None:
         sources["validation"] = agreement.source(valid, **options[1])
-        validating = Pass(sources["validation"], valid_steps, watching, "valid", deterministic).checked()
+        passes = -(-planned // per_epoch) if planned and per_epoch else epochs or 1
+        choice = None if compile else compile  # a short validation would not repay a compilation of its own
+        validating = Pass(
+            sources["validation"], valid_steps, watching, "valid", deterministic, choice, passes
+        )
+        validating.checked()
         measure = validation(lambda now, epoch: validating.evaluate(loss_fn, now.params, now.buffers, epoch))
         watching = [_passing_used(valid, valid_steps, resume), measure, *watching]
         described["valid"] = {"steps": valid_steps, **(sources["validation"].describe() if run_dir else {})}
@@ -174,7 +180,14 @@ def fit(
 
     overwrites = is_large and not is_own_step
     planned_step = PlannedStep(
-        step, plan, grad_fn, deterministic=deterministic, accumulates=accumulates, overwrites=overwrites
+        step,
+        step if is_own_step else eager_step(cast(TrainStep, step), state, overwrites=overwrites),
+        plan,
+        grad_fn,
+        loss_fn and functools.partial(loss_of, loss_fn),
+        deterministic=deterministic,
+        accumulates=accumulates,
+        overwrites=overwrites,
     )
     tried = trial_step(
         planned_step.eager,
