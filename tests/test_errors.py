@@ -19,7 +19,6 @@ NOT_REFUSALS = {
     "compiler/cpu/codegen.py": {"ValueError"},
     "compiler/cpu/libraries.py": {"ValueError"},
     "compiler/cpu/operators.py": {"NotImplementedError"},
-    "compiler/cpu/cross_entropy.py": {"IndexError"},
 }
 
 

@@ -20,6 +20,7 @@ def matrix_rate(precision: str, device: str) -> float:
 def main(
     data: Path,
     rows: tuple[str, ...] = (),
+    models: tuple[str, ...] = (),
     device: str = "cpu",
     fashion: Path = Path("/usr/share/datasets/fashion-mnist"),
     run: Path | None = None,
@@ -31,8 +32,10 @@ def main(
 
     Args:
         data: The corpora that docs/development.md lists.
-        rows: By default all. CPU: quick, base, mlp, cnn, short, beam, start, models.
-            GPU: base, multi30k, repeat.
+        rows: By default all. CPU: quick, base, mlp, sweep, cnn, short, beam, start, models, padded,
+            inference. GPU: base, multi30k, repeat.
+        models: For the rows of stock models. By default GPT-2, BERT, Llama, ResNet-18, LSTM and MLP. There
+            are also ViT and ConvNeXt.
         device: cpu or cuda.
         fashion: Fashion-MNIST's `.gz` files.
         run: A finished multi30k-quick run for the search. By default one is trained.
@@ -48,7 +51,7 @@ def main(
     )
     rates = {name: matrix_rate(name, device) for name in sorted({"fp32", pf.fastest_precision(device)})}
     report = Report(f"{machine}, torch {torch.__version__}", rates)
-    bench = Bench(report, data, fashion, run, device, rounds, compile_times)
+    bench = Bench(report, data, fashion, run, device, rounds, compile_times, models)
     for name in rows or known:
         print(f"measuring {name}", flush=True)
         known[name](bench)

@@ -92,6 +92,20 @@ def by_purefit(task, precision, pause):
     )
 
 
+def by_scan(task, precision, pause):
+    model, optimizer = pf.from_module(task.start()), pf.optim.adam()
+    loss_fn = pf.supervised(model, "cross_entropy", ["accuracy"], precision=precision)
+    step, state = (
+        pf.jit(pf.make_train_step(pf.gradient(loss_fn), optimizer)),
+        pf.init_state(model.params, optimizer),
+    )
+    generator = np.random.default_rng(0)
+    while True:
+        order = generator.permutation(len(task.y)).reshape(-1, task.batch_size)
+        state, logs = pf.scan(step, state, (task.x[order], task.y[order]))
+        pause(len(task.y), logs["loss"].mean())
+
+
 def by_poutyne(task, precision, pause):
     import poutyne
 
@@ -202,6 +216,7 @@ def whole_calls(loop, task, pause):
 
 LOOPS = {
     "purefit": by_purefit,
+    "purefit, pf.scan": by_scan,
     "Poutyne": by_poutyne,
     "Lightning": by_lightning,
     "hand loop": by_hand,
@@ -217,7 +232,7 @@ def contestants(task: Task, names: list[str], precisions: list[str]) -> list[Con
             f"{name}, {precision}",
             functools.partial(LOOPS[name], task, precision),
             precision,
-            name in ("purefit", "torch.compile loop", "jax.jit", "jax.lax.scan"),
+            name in ("purefit", "purefit, pf.scan", "torch.compile loop", "jax.jit", "jax.lax.scan"),
         )
         for name in names
         for precision in precisions

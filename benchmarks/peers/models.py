@@ -1,6 +1,6 @@
-"""Six models that we did not write, unchanged, with random weights, AdamW and cross-entropy.
+"""Models that we did not write, unchanged, with random weights and cross-entropy.
 
-Ours goes through `fit`. The peers have fused AdamW and, for images, channels last. A turn is a few steps.
+The first six are those that the compiler's passes were tuned on. The others check that the gains carry over.
 """
 
 import functools
@@ -11,10 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-import purefit as pf
 from benchmarks.peers.turns import Contestant
-
-BATCHES = 4
 
 
 class Task(NamedTuple):
@@ -25,15 +22,28 @@ class Task(NamedTuple):
     classes: int
     steps: int  # in a turn
 
-    def start(self, device: str) -> tuple[nn.Module, list]:
+    @property
+    def loss(self):
+        """As a user would give it to purefit."""
+        return "cross_entropy" if self.network is mlp else criterion
+
+    def start(self, device: str) -> nn.Module:
         torch.manual_seed(0)
-        shape = (BATCHES, *self.inputs)
-        inputs = torch.randn(shape) if self.tokens is None else torch.randint(self.tokens, shape)
-        labels = torch.randint(self.classes, (BATCHES, *self.labels))
-        batches = [
-            (x.to(device, copy=True), y.to(device, copy=True)) for x, y in zip(inputs, labels, strict=True)
-        ]
-        return self.network().to(device), batches * (self.steps // BATCHES)
+        return self.network().to(device)
+
+    def start_peer(self, device: str) -> nn.Module:
+        return self.start(device).to(memory_format=torch.channels_last)
+
+    def arrays(self, batches: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The inputs and labels of so many batches, which repeat, so that a few steps can learn them."""
+        torch.manual_seed(1)
+        inputs = torch.randn(self.inputs) if self.tokens is None else torch.randint(self.tokens, self.inputs)
+        return torch.cat([inputs] * batches), torch.cat([torch.randint(self.classes, self.labels)] * batches)
+
+    def batches(self, count: int, device: str, *, channels_last: bool = True) -> list[tuple]:
+        x, y = (one.to(device) for one in self.arrays(count))
+        x = x.to(memory_format=torch.channels_last) if x.ndim == 4 and channels_last else x
+        return list(zip(x.chunk(count), y.chunk(count), strict=True))
 
 
 def from_transformers(model: str, config: str, **sizes) -> nn.Module:
@@ -74,6 +84,28 @@ resnet = _stock(
     hidden_sizes=[32, 64, 128, 256],
     num_labels=10,
 )
+vit = _stock(
+    "ViTForImageClassification",
+    "ViTConfig",
+    hidden_size=192,
+    num_hidden_layers=4,
+    num_attention_heads=3,
+    intermediate_size=768,
+    image_size=64,
+    patch_size=8,
+    num_labels=10,
+)
+convnext = _stock(
+    "ConvNextForImageClassification",
+    "ConvNextConfig",
+    hidden_sizes=[48, 96, 192, 384],
+    depths=[1, 1, 3, 1],
+    num_labels=10,
+)
+OTHERS = {
+    "ViT": Task(vit, (16, 3, 64, 64), None, (16,), 10, 8),
+    "ConvNeXt": Task(convnext, (32, 3, 64, 64), None, (32,), 10, 8),
+}
 TASKS = {
     "GPT-2": Task(gpt2, (8, 128), 8000, (8, 128), 8000, 4),
     "BERT": Task(bert, (16, 48), 8000, (16,), 2, 8),
@@ -84,55 +116,23 @@ TASKS = {
 }
 
 
+def logits(output):
+    return getattr(output, "logits", output)
+
+
 def criterion(output, labels):
-    return functional.cross_entropy(getattr(output, "logits", output).flatten(0, -2), labels.flatten())
+    return functional.cross_entropy(logits(output).flatten(0, -2), labels.flatten())
 
 
-def by_purefit(task, precision, device, pause, *, compiled):
-    def after_epoch(event):
-        if isinstance(event, pf.hooks.EpochEnd):
-            pause(task.steps, event.values["loss"])
-
-    net, batches = task.start(device)
-    options = {"precision": precision, "compile": compiled, "hooks": [pf.hooks.PerEpoch(after_epoch)]}
-    pf.fit(net, "adamw", criterion, batches, epochs=1000, progress=False, **options)
-
-
-def by_hand(task, precision, device, pause, *, compiled):
-    net, batches = task.start(device)
-    optimizer = torch.optim.AdamW(net.to(memory_format=torch.channels_last).parameters(), fused=True)
-    batches = [(x.to(memory_format=torch.channels_last) if x.ndim == 4 else x, y) for x, y in batches]
-
-    def loss_of(x, y):
-        with torch.autocast(x.device.type, torch.bfloat16, precision == "bf16"):
-            return criterion(net(x), y)
-
-    if compiled:
-        loss_of = torch.compile(loss_of, mode=None if device == "cpu" else "reduce-overhead")
-    while True:
-        total = 0
-        for batch in batches:
-            optimizer.zero_grad()
-            loss = loss_of(*batch)
-            loss.backward()
-            optimizer.step()
-            total += loss.detach()
-        pause(task.steps, total / task.steps)
-
-
-def contestants(task: Task, precision: str, device: str) -> list[Contestant]:
-    kinds = [
-        ("purefit, compiled", by_purefit, True),
-        ("purefit, eager", by_purefit, False),
-        ("plain loop", by_hand, False),
-        ("torch.compile", by_hand, True),
-    ]
+def contestants(
+    loops: dict[str, Callable], task: Task, precision: str, device: str, **options
+) -> list[Contestant]:
     return [
         Contestant(
             f"{name}, {precision}",
-            functools.partial(loop, task, precision, device, compiled=compiled),
+            functools.partial(loop, task, precision, device, **options),
             precision,
-            compiled,
+            name != "plain loop",
         )
-        for name, loop, compiled in kinds
+        for name, loop in loops.items()
     ]

@@ -4,11 +4,23 @@ import dataclasses
 import statistics
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import purefit as pf
-from benchmarks.peers import commands, fitting, models, search, training, turns
+from benchmarks.peers import (
+    commands,
+    fitting,
+    model_inference,
+    model_training,
+    models,
+    search,
+    short_jobs,
+    sweeps,
+    training,
+    turns,
+)
 from benchmarks.peers.report import Race, Report
 from purefit.translation import PRESETS, Corpus
 
@@ -24,6 +36,7 @@ class Bench:
     device: str
     rounds: int
     compile_times: bool
+    chosen: tuple[str, ...]
 
     def files(self, corpus: str, part: str = "train") -> tuple[Path, Path]:
         return self.data / corpus / f"{part}.en", self.data / corpus / f"{part}.de"
@@ -31,6 +44,12 @@ class Bench:
     @property
     def precisions(self) -> list[str]:
         return sorted({"fp32", pf.fastest_precision(self.device)})
+
+    def tasks(self) -> Iterator[tuple[str, models.Task, str]]:
+        """The stock models that were asked for, each with the precision that all its contestants have."""
+        for name in self.chosen or models.TASKS:
+            precision = "fp32" if name in ("LSTM", "MLP") else pf.fastest_precision(self.device)
+            yield name, (models.TASKS | models.OTHERS)[name], precision
 
     def race(self, title, unit, contestants, flops=None, *, learns=True) -> Race:
         options = {"compile_times": self.compile_times, "together": self.device != "cpu"}
@@ -63,7 +82,7 @@ def base(bench: Bench) -> None:
     fastest, both = [pf.fastest_precision("cpu")], bench.precisions
     entered = {"purefit": fastest, "eager": both, "compiled": fastest, "Flax": both}
     race = bench.train("Transformer-base", config, "news", 1, entered)
-    bench.report.at_least("Transformer-base, over the fastest peer", lead(race), 1.3)
+    bench.report.at_least("Transformer-base, over the fastest peer", lead(race), 1.6)
     least = min(one.memory for one in race.results if "eager" in one.name)
     bench.report.at_most("Transformer-base, memory of eager's", race.best("purefit").memory / least, 1)
 
@@ -71,13 +90,21 @@ def base(bench: Bench) -> None:
 def mlp(bench: Bench) -> None:
     task, names = (
         fitting.points(32_000, epochs=100),
-        ["purefit", "Poutyne", "Lightning", "hand loop", "jax.jit", "jax.lax.scan"],
+        ["purefit", "purefit, pf.scan", "Poutyne", "Lightning", "hand loop", "jax.jit", "jax.lax.scan"],
     )
     race = bench.race(
         "fit, MLP", "examples", fitting.contestants(task, names, ["fp32"]), fitting.flops_per_example(task)
     )
-    bench.report.at_least("`fit` of an MLP, over Poutyne", lead(race, "Poutyne"), 10)
-    bench.report.at_most("`fit` of an MLP, time of `jax.jit`'s", 1 / lead(race, "jax.jit"), 1.5)
+    fit, scan = race.best("purefit", but=("scan",)).rate, race.best("pf.scan").rate
+    bench.report.at_least("`fit` of an MLP, over Poutyne", fit / race.best("Poutyne").rate, 10)
+    bench.report.at_least("`fit` of an MLP, over `jax.lax.scan`", fit / race.best("lax.scan").rate, 1)
+    bench.report.at_least("`pf.scan` of an MLP, over `jax.lax.scan`", scan / race.best("lax.scan").rate, 1)
+
+
+def sweep(bench: Bench) -> None:
+    race = bench.race("32 seeds", "steps", sweeps.contestants())
+    bench.report.at_least("a sweep, over compiled runs in turn", lead(race, "in turn"), 15)
+    bench.report.at_least("a sweep, over `jax.vmap`", lead(race, "jax.vmap"), 1)
 
 
 def cnn(bench: Bench) -> None:
@@ -98,19 +125,45 @@ def short(bench: Bench) -> None:
     race = bench.race(
         "a short fit", "calls", fitting.short_contestants(fitting.points(800, epochs=5)), learns=False
     )
-    bench.report.at_most("a short `fit`, time of Poutyne's", 1 / lead(race), 2)
+    bench.report.at_least("a short `fit` of an MLP 20-64-5, over Poutyne", lead(race), 1)
+    for name, task, _ in bench.tasks():
+        for (job, kind, peer), ratio in short_jobs.leads(
+            task, bench.rounds, with_poutyne=name == "MLP"
+        ).items():
+            target = 1 if peer == "Poutyne" else 0.7 if name == "MLP" else 0.9
+            bench.report.at_least(f"{name}, a short `{job}` on {kind}, over {peer}", ratio, target)
 
 
-def own_models(bench: Bench) -> None:
-    leads = []
-    for name, task in models.TASKS.items():
-        precision = "fp32" if name in ("LSTM", "MLP") else pf.fastest_precision(bench.device)
-        race = bench.race(name, "steps", models.contestants(task, precision, bench.device))
-        leads.append(race.best("purefit", "compiled").rate / race.best(but=OURS).rate)
-        bench.report.at_least(f"{name}, compiled, over the faster peer", leads[-1], 1.1)
-        eagerly = race.best("purefit", "eager").rate / race.best("plain loop").rate
-        bench.report.at_least(f"{name}, eager, over the plain loop", eagerly, 0.7 if name == "MLP" else 0.9)
-    bench.report.at_least("the six models, geometric mean", statistics.geometric_mean(leads), 1.5)
+def stock_models(bench: Bench) -> None:
+    leads = {}
+    for name, task, precision in bench.tasks():
+        race = bench.race(name, "steps", model_training.contestants(task, precision, bench.device))
+        leads[name] = lead(race)
+        bench.report.at_least(f"{name}, over the faster peer", leads[name], 1.1)
+        if bench.compile_times:
+            cold = race.best("purefit").cold / race.best("torch.compile").cold
+            bench.report.at_most(f"{name}, cold start, of `torch.compile`'s", cold, 1)
+    if leads.keys() >= models.TASKS.keys():
+        mean = statistics.geometric_mean(map(leads.get, models.TASKS))
+        bench.report.at_least("the six models, geometric mean", mean, 1.5)
+
+
+def padded(bench: Bench) -> None:
+    for name, task, precision in bench.tasks():
+        if name in ("BERT", "Llama"):
+            contestants = model_training.contestants(task, precision, bench.device, pads=True)
+            race = bench.race(f"{name}, padded", "steps", contestants)
+            bench.report.at_least(f"{name}, padded, over the faster peer", lead(race), 1.3)
+
+
+def inference(bench: Bench) -> None:
+    for name, task, precision in bench.tasks():
+        for job in ("evaluate", "predict"):
+            contestants = model_inference.contestants(
+                task, precision, bench.device, predicts=job == "predict"
+            )
+            race = bench.race(f"{name}, {job}", "batches", contestants, learns=False)
+            bench.report.at_least(f"{name}, `{job}`, over the faster peer", lead(race), 1.2)
 
 
 def beam(bench: Bench) -> None:
@@ -156,5 +209,6 @@ def repeat(bench: Bench) -> None:
     bench.report.holds("two seeded runs and a resumed one have the same bits", same)
 
 
-CPU_ROWS = {row.__name__: row for row in (quick, base, mlp, cnn, short, beam, start)} | {"models": own_models}
+CPU_ROWS = {row.__name__: row for row in (quick, base, mlp, sweep, cnn, short, beam, start)}
+CPU_ROWS |= {"models": stock_models, "padded": padded, "inference": inference}
 GPU_ROWS = {"base": gpu_base, "multi30k": gpu_multi30k, "repeat": repeat}

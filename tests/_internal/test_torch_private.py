@@ -11,7 +11,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import purefit as pf
-from purefit._internal import hook_tables, torch_private
+from purefit._internal import torch_private
 from purefit.compiler import operators
 
 aten = torch.ops.aten
@@ -58,7 +58,7 @@ def test_the_hook_on_saved_tensors():
 
 
 def test_the_tables_of_forward_hooks():
-    tables = hook_tables.of(layer := nn.Identity())
+    tables = torch_private.forward_hooks(layer := nn.Identity())
     for register in (layer.register_forward_pre_hook, nn.modules.module.register_module_forward_hook):
         with register(print):
             assert any(tables)
@@ -105,6 +105,24 @@ def test_a_dispatch_mode_sees_operators_on_fake_tensors():
     assert huge.stride() == (1, 2**20) and huge.is_cpu and aten.t.default in seen
 
 
+def test_symbolic_sizes_note_what_is_asked_of_them():
+    mode = torch_private.fake_mode(symbolic=True)
+    symbol = torch_private.new_size_symbol(mode, "length", 7)
+    with mode:
+        half = torch.empty(torch_private.traced_size(mode, symbol, 7))[::2].shape[0]
+    assert half > 3
+    [condition] = map(torch_private.size_as_python, torch_private.size_conditions(mode))
+    assert [eval(condition, {str(symbol): length}) for length in (6, 7)] == [False, True]
+
+
+def test_tensors_without_dispatch_and_the_comparison_of_their_layouts():
+    x = torch_private.empty_on_cpu((2, 3), (1, 2), torch.int64).copy_(torch.arange(6).view(3, 2).T)
+    assert torch_private.view_of(x[1], (2,), (2,), 1).tolist() == [2, 4]
+    same = torch_private.same_layouts([y := x.cfloat()])
+    others = [x, y.contiguous(), y[:1], y.conj(), y.to("meta"), y.clone().requires_grad_(), y.to_sparse()]
+    assert same(y.clone()) and not any(map(same, others)) and not same(nn.Parameter(y, False))
+
+
 def test_announcing_a_trace():
     with torch_private.announced_as_compiling():
         assert torch.compiler.is_compiling()
@@ -126,7 +144,9 @@ def test_inductor_writes_kernels_for_the_strides_that_we_ask_for():
     table = torch_private.inductor_decompositions()
     module = make_fx(lambda x: [store(x.softmax(1)) + 1], table, tracing_mode="fake")(torch.ones(3, 5))
     with torch_private.inductor_settings({"cpp.descriptive_names": False}):
-        source = torch_private.inductor_source(module, [(1, 3)])
+        source = torch_private.inductor_source(
+            module, next(iter(module.graph.nodes)).meta["val"].fake_mode, [(1, 3)]
+        )
     assert "softmax" not in module.code and "realize" in module.code
     assert re.search(r"\w+ = async_compile\.cpp_pybinding\(", source)
     assert "empty_strided_cpu((3, 5), (1, 3), torch.float32)" in source

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import purefit as pf
-from purefit.errors import RecompileError
 from tests.helpers import Graphs, assert_close, assert_identical, examples, fold, problem, squared_error
 
 
@@ -103,13 +102,6 @@ def test_many_jitted_functions_do_not_share_a_limit():
         assert (
             pf.jit(lambda x, number=number: x + number, backend="eager")(torch.zeros(number + 1))[0] == number
         )
-
-
-def test_ever_new_shapes_are_an_error_that_says_what_to_do():
-    jitted = pf.jit(lambda x: x + 1, backend="eager")
-    with pytest.raises(RecompileError, match="fixed shapes"):
-        for size in range(2, 100):
-            jitted(torch.zeros(size))
 
 
 def test_a_number_that_the_function_closes_over_is_never_stale():

@@ -224,12 +224,10 @@ def test_a_short_job_is_eager_and_a_long_one_is_compiled_once(graphs):
     assert timeless(long.history) == [pytest.approx(row) for row in timeless(short.history)]
 
 
-def test_few_steps_of_a_heavy_model_are_compiled_and_ever_new_shapes_are_not(graphs):
+def test_few_steps_of_a_heavy_model_are_compiled(graphs):
     heavy = nn.Sequential(nn.Conv1d(1, 256, 1), nn.Conv1d(256, 256, 3), nn.AdaptiveAvgPool1d(1), nn.Flatten())
     batch = torch.ones(8, 1, 512), torch.zeros(8, dtype=torch.int64)
     assert fit(heavy, data=[batch], steps=2000, steps_per_epoch=99, hooks=[stop_at(5)]).compiled
-    ragged = [points(size) for size in range(2, 12)]
-    assert not fit(data=ragged, epochs=50_000, hooks=[stop_at(9)]).compiled
 
 
 def test_the_decision_to_compile_is_kept_with_the_run(graphs, tmp_path):

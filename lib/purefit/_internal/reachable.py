@@ -24,7 +24,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from purefit._internal import hook_tables, origins
+from purefit._internal import origins, torch_private
 from purefit._internal.reads import MISSING, PLAIN, Read
 
 _MOST_ITEMS = 1000  # a larger container is compared as a whole, and what it holds is not followed
@@ -281,7 +281,7 @@ class Reachable:
                     reads.append(self._attribute(value, key, f"{name}.{key}"))
                     self._offer(key, [(reads[-1], shared)])
         if isinstance(value, torch.nn.Module):
-            self._queue.extend((one, "a global hook", True, False) for one in hook_tables.of_every_module())
+            self._queue.extend((one, "a global hook", True, False) for one in torch_private.GLOBAL_HOOKS)
         elif origins.of_class(type(value)) in ("user", "python"):
             self._attributes[id(value)] = reads
 

@@ -14,6 +14,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 DispatchMode = TorchDispatchMode
+GLOBAL_HOOKS = [
+    torch.nn.modules.module._global_forward_hooks,
+    torch.nn.modules.module._global_forward_pre_hooks,
+]
 COMPILED_MODULE = "_orig_mod"  # the name under which `torch.compile` keeps the module that it wraps
 
 
@@ -25,6 +29,11 @@ def inside_transform() -> bool:
 def own_tensors(module: torch.nn.Module) -> dict[str, Any]:
     """The parameters and buffers of this layer alone, with those that are `None`."""
     return {**module._parameters, **module._buffers}
+
+
+def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The tables of the hooks that see its calls. They stay the same objects as hooks come and go."""
+    return [module._forward_hooks, module._forward_pre_hooks, *GLOBAL_HOOKS]
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:

@@ -239,8 +239,11 @@ class Dispatcher:
         try:
             return make_program(self.fn, given, self._donated(given), passes, axes, unrolls=self.unrolls)
         except UntraceableError as error:
-            if not axes or self.options.dynamic or isinstance(error, NeedsPythonError):
+            if not axes or isinstance(error, NeedsPythonError):
                 raise
+            if self.options.dynamic:
+                cause = "it cannot be traced for all lengths at once: " * ("symbol" in str(error).lower())
+                raise UntraceableError(f"{cause}{error}") from None
         return self.trace(given, {})
 
 

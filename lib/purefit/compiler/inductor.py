@@ -11,7 +11,7 @@ from torch.fx import Graph
 
 from purefit._internal import torch_private
 from purefit.compiler import graphs, reference, sizes
-from purefit.compiler.fakes import Fakes
+from purefit.compiler.fakes import Fakes, UntraceableError
 from purefit.compiler.layouts import layout
 
 aten = torch.ops.aten
@@ -77,7 +77,7 @@ def source(
         strides = [sizes.at(layout(node).stride, own) for node in outputs.results]
         text = torch_private.inductor_source(simple, fakes.mode, strides, unaligned)
     if conditions := fakes.conditions():
-        raise ValueError(f"the code holds only if {conditions}")
+        raise UntraceableError(f"the code holds only if {conditions}")
     return text
 
 

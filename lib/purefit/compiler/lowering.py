@@ -74,7 +74,7 @@ def is_large(result: Layout) -> bool:
 def lower(graph: Graph, options: Options, known: dict[str, Any]) -> Plan:
     """`known` holds the code of the regions that were lowered before, and gains that of new ones."""
     split = options.splits
-    whole = _is_operator if options.generates_code else lambda node: True
+    whole = _is_operator if options.generates_code else lambda node: not graphs.inner_graphs(node)
     steps = regions.schedule(graph, operators.is_fusible if split else whole, split=split)
     wanted = {step.digest: step for step in steps if isinstance(step, Region)}
     code = {}

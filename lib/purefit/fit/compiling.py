@@ -7,9 +7,10 @@ from contextlib import nullcontext
 from typing import Any
 
 import optree
+import torch
 from torch import Tensor
 
-from purefit import distributed
+from purefit import distributed, tree
 from purefit.compiler import scanning
 from purefit.compiler.determinism import deterministic_kernels
 from purefit.compiler.jitted import Jitted
@@ -46,8 +47,12 @@ class Planned:
 
 
 def eager_step(step: TrainStep, state: TrainState, *, overwrites: bool) -> TrainStep:
-    """`step` with the fastest update that needs no compiler. It may write over the state that it is given."""
-    update: Any = fused.in_place(step.optimizer, state.params, state.opt_state)
+    """`step` with the fastest update that needs no compiler. It may write over the state that it is given.
+
+    torch's fused kernels round in their own way. Float64 is for comparisons, so it keeps the step's bits.
+    """
+    is_single = all(x.dtype is torch.float32 for x in tree.leaves(state.params))
+    update: Any = is_single and fused.in_place(step.optimizer, state.params, state.opt_state)
     if overwrites:
         return dataclasses.replace(step, descend=update or Overwriting(step.descend))
     return dataclasses.replace(step, descend=functools.partial(_on_copy, update)) if update else step

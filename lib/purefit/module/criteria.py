@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from purefit._internal import hook_tables, nested, shapes
+from purefit._internal import nested, shapes, torch_private
 from purefit.errors import ConfigError, WrongTypeError
 from purefit.losses import Loss
 from purefit.module.loss_modules import LossModule
@@ -61,7 +61,7 @@ def is_torchs(criterion: Any) -> bool:
     """Whether it runs none of the user's code."""
     module = settings_of(criterion)
     is_own = type(module) in _BY_NAME.values() and not isinstance(module, nn.TripletMarginWithDistanceLoss)
-    return is_own and not any(hook_tables.of(module))
+    return is_own and not any(torch_private.forward_hooks(module))
 
 
 def settings_of(criterion: Any) -> Any:
@@ -147,7 +147,11 @@ def _classification(criterion: nn.CrossEntropyLoss | nn.NLLLoss, scores: Tensor,
     counted = target != criterion.ignore_index
     if criterion.weight is not None:
         return Loss.mean(criterion(scores, target), (criterion.weight[target * counted] * counted).sum())
-    if isinstance(criterion, nn.NLLLoss) or any(hook_tables.of(criterion)) or scores.itemsize < 4:
+    if (
+        isinstance(criterion, nn.NLLLoss)
+        or any(torch_private.forward_hooks(criterion))
+        or scores.itemsize < 4
+    ):
         return Loss.mean(criterion(scores, target), counted.sum())
     # The usual case takes the sum at once, which saves a small eager step several operations each way.
     options: dict[str, Any] = {

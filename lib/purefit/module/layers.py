@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purefit._internal import hook_tables, torch_private
+from purefit._internal import torch_private
 from purefit.errors import ConfigError
 
 Leaves = dict[str, Tensor]
@@ -39,7 +39,9 @@ class Layers:
         members = [x for layer in layers for x in (layer, *vars(layer).values())]
         self._has_compiled = any("get_compiler_config" in getattr(x, "__dict__", ()) for x in members)
         is_inert = all(type(layer) in _INERT_LAYERS for layer in layers)
-        self._hooks = [table for layer in layers for table in hook_tables.of(layer)] if is_inert else None
+        self._hooks = (
+            [table for layer in layers for table in torch_private.forward_hooks(layer)] if is_inert else None
+        )
 
     def require_unchanged(self) -> None:
         """A layer that came later has no leaves in the model, so it would run and never be trained."""

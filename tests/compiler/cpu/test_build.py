@@ -70,7 +70,7 @@ from pathlib import Path
 from purefit.compiler.cpu import build
 
 build.ELEMENTS[torch.float32] = "float /* {tmp_path} {os.getpid()} */"
-built = build.library(Path(build.__file__).with_name("cross_entropy.cpp"), torch.float32)._name
+built = build.library(Path(build.__file__).with_name("attention.cpp"), torch.float32)._name
 assert os.path.getsize(built) > 8192
 os.truncate(built, 8192)
 os._exit(0)

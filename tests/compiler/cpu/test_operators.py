@@ -46,10 +46,31 @@ def test_a_jitted_function_uses_them_and_gives_the_eager_result(precision, toler
     (found, used), (expected, unused) = run(jitted), run(pf.gradient(loss_fn))
     assert_close(found, expected, tolerance)
     narrow = {"linear"} if precision == "bf16" and linear.SUITS_CPU else set()
-    assert (used, unused) == ({"attention", "cross", *narrow}, set())
+    assert (used, unused) == ({"attention", *narrow}, set())
     for label in (50, -1):
-        with pytest.raises(IndexError, match="out of bounds for 50 classes"):
+        with pytest.raises(IndexError, match="out of bounds"):
             run(jitted, LABELS.index_fill(0, torch.tensor(1), label))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True, "scale": 0.7},
+        {"attn_mask": X[0, :, :20] > 0, "enable_gqa": True},
+        {"attn_mask": X[:, None, :, :20] > 1.5},  # some queries see nothing
+        {"attn_mask": X[:, None, :1, :20] > 0},
+    ],
+)
+def test_torchs_masked_attention_gets_our_kernel(options):
+    def loss_fn(x, *unused):
+        heads = x.unflatten(-1, (4, 16)).transpose(1, 2)
+        keys = heads[:, :2] if "enable_gqa" in options else heads.flip(1)
+        attended = torch.nn.functional.scaled_dot_product_attention(heads, keys, keys / 2, **options)
+        return pf.Loss((attended * heads).sum(), 1)
+
+    grad_fn, arguments = pf.gradient(loss_fn), (X, {}, None, KEYS[0])
+    assert "purefit.attention_backward.default" in pf.trace(grad_fn, *arguments).operations
+    assert_close(pf.jit(grad_fn)(*arguments), grad_fn(*arguments), 1e-4)
 
 
 def test_a_transform_gets_plain_code():

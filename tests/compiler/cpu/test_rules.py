@@ -1,9 +1,13 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
+from torch.nn import functional
 
 import purefit as pf
 from purefit.compiler.cpu import products
+from tests.compiler.cpu.programs import interpreted
 from tests.helpers import assert_close, assert_identical
 
 
@@ -62,6 +66,20 @@ def test_a_convolutional_network_has_torchs_gradient_with_ties_and_ragged_tiles(
     assert_close((loss.total, loss.buffers), (total.detach(), dict(net.named_buffers())), 1e-10)
     # Only the ragged and the overlapping pooling are left to torch.
     assert operations.count("aten.max_pool2d_with_indices.default") == 2
+
+
+@given(st.integers(1, 3), st.integers(1, 2), st.integers(0, 2), st.booleans())
+def test_a_wide_convolution_on_a_small_image_gets_its_weights_gradient_from_a_product(
+    side, stride, padding, bias
+):
+    def loss_fn(inputs, *unused):
+        return pf.Loss(functional.conv2d(*inputs, stride=(stride, 1), padding=(padding, 1)).square().sum(), 1)
+
+    shapes = [(2, 3, 4, 3), (32, 3, side, 2), (32,)][: 2 + bias]
+    arguments = [torch.randn(shape, dtype=torch.float64) for shape in shapes], {}, None, pf.random.key(0)
+    program = pf.trace(grad_fn := pf.gradient(loss_fn), *arguments)
+    assert "aten.mm.default" in program.operations
+    assert_close(interpreted(program, arguments), grad_fn(*arguments))
 
 
 @pytest.mark.inductor

@@ -28,9 +28,8 @@ def takes(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) ->
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-    """`[batch, length, heads, depth]`."""
     operands = [x.to(operators.product_dtype(x)) for x in (queries, keys, values)]
-    return _apply(*operands, mask)
+    return _apply(*operands, mask).flatten(-2)
 
 
 def _joined(x: Tensor) -> Tensor:

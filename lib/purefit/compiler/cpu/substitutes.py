@@ -14,7 +14,7 @@ from purefit.compiler.cpu import attention, linear, operators
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Any:
     takes = attention.takes(queries, keys, values, mask)
-    return attention.attend(queries, keys, values, mask).flatten(-2) if takes else NotImplemented
+    return attention.attend(queries, keys, values, mask) if takes else NotImplemented
 
 
 def _scaled_dot_product_attention(
@@ -45,7 +45,7 @@ def _scaled_dot_product_attention(
         return NotImplemented
     if scale is not None and not math.isclose(factor := scale * math.sqrt(query.shape[3]), 1):
         query = query * factor
-    attended = attention.attend(query, key, value, mask)
+    attended = attention.attend(query, key, value, mask).unflatten(-1, (query.shape[1], -1))
     # As in torch, a query that sees nothing gets zeros.
     return (attended if is_causal else torch.where(mask.any(-1)[..., None, None], attended, 0)).transpose(
         1, 2

@@ -87,9 +87,10 @@ class _Tile:
     def _place(self, node: Node) -> None:
         bases = list(map(base_of, node.all_input_nodes))
         own, is_later = [x for x in bases if x in self._inside], not self._later.isdisjoint(bases)
-        if own and not is_later and (found := self._exit(node)):
+        may_join = own and not is_later and node.op != "output"
+        if may_join and (found := self._exit(node)):
             self._exits[node] = found
-        elif own and not is_later and self._is_by_row(node):
+        elif may_join and self._is_by_row(node):
             self._inside[node] = self._copy(node)
             return
         elif any(self._width(layout(x)) != 1 for x in own):
