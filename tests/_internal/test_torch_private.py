@@ -142,6 +142,17 @@ def test_the_fused_kernels_update_in_place_and_count_the_write():
     assert (param, velocity) == (-1, 1) and torch_private.write_count(velocity)
 
 
+def test_an_optimizers_hooks_and_the_marks_that_a_scheduler_looks_for(recwarn):
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    before, scheduler = vars(optimizer).copy(), torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    torch_private.mark_stepped(optimizer)
+    scheduler.step()
+    assert not recwarn and torch_private.optimizer_attributes(optimizer).keys() == before.keys()
+    assert not torch_private.has_step_hooks(optimizer)
+    optimizer.register_step_post_hook(print)
+    assert torch_private.has_step_hooks(optimizer)
+
+
 def test_a_lazy_clone_shares_its_memory_until_a_write():
     x = torch.arange(4.0)
     copy = torch_private.lazy_clone(x)

@@ -3,7 +3,9 @@
 tests/_internal/test_torch_private.py has a test for each, and fails if another file uses one.
 """
 
+import functools
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -164,6 +166,27 @@ def fused_sgd(
         params, grads, velocities, nesterov=nesterov, maximize=False, is_first_step=False, **settings
     )
     torch.autograd.graph.increment_version([*params, *velocities])
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def optimizer_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """All but those by which a scheduler watches this instance's steps."""
+    return {name: x for name, x in vars(optimizer).items() if name not in ("step", "_opt_called")}
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Without these marks, a scheduler's first step warns that it comes before the optimizer's."""
+    owner: Any = weakref.ref(optimizer)  # a cycle would keep its state in memory
+
+    @functools.wraps(method := type(optimizer).step)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        return method(owner(), *args, **kwargs)
+
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    vars(optimizer).update(step=step, _opt_called=True)
 
 
 def device_assertions() -> tuple[Any, Any]:
