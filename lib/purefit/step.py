@@ -1,18 +1,20 @@
 """The training state, and the pure function that advances it by one batch."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from purefit import random, tree
-from purefit._internal.interception import call_part
+from purefit._internal.interception import call_part, stay_in_python
 from purefit.errors import ConfigError, WrongTypeError
 from purefit.gradients import GradFn
 from purefit.losses import Loss
 from purefit.optim import Optimizer, applying
+from purefit.optim.adapter import driving
 from purefit.optim.applying import descend
 from purefit.random import Key
 from purefit.tree import Tree
@@ -77,36 +79,49 @@ def make_train_step(grad_fn: GradFn, optimizer: Optimizer, *, log_sums: bool = F
     >>> state.params, logs["loss"]
     (tensor(2.), tensor(5.))
     """
-    return TrainStep(grad_fn, optimizer, log_sums)
+    return TrainStep(grad_fn, optimizer, log_sums, is_adapted=bool(driving.adapters(optimizer)))
 
 
 @dataclass(frozen=True)
 class TrainStep:
-    """What `make_train_step` gives."""
+    """What `make_train_step` gives. If it `is_adapted`, torch's own code updates, as Python."""
 
     grad_fn: GradFn
     optimizer: Optimizer
     log_sums: bool = False
     descend: Callable[..., Any] = field(default=descend, repr=False)
+    is_adapted: bool = False
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Logs]:
         return self.with_gradients(state, batch)[:2]
 
     def with_gradients(self, state: TrainState, batch: Any) -> tuple[TrainState, Logs, Tree]:
         """The step's results, and the gradient of its loss's total."""
+        if self.is_adapted:
+            stay_in_python()
         keys = random.split(state.key)
         result = self.grad_fn(state.params, state.buffers, batch, keys[1])
         if isinstance(result, (Loss, Tensor)):
             raise WrongTypeError("make_train_step takes a gradient function: pass pf.gradient(loss_fn)")
         grads, loss = result
+        if self.is_adapted:
+            evaluate = functools.partial(_of_mean, self.grad_fn, state.buffers, batch, keys[1])
+            eager = replace(self, descend=functools.partial(driving.descend, evaluate, keys[0]))
+            return *_update(state, eager, grads, loss, keys[0]), grads
         state, logs = call_part(_update, (state, self, grads, loss, keys[0]), {})
         return state, logs, grads
 
 
 def step_gradients(grad_fn: GradFn, state: TrainState, batch: Any) -> Tree:
     """The gradient of the mean loss that a step from `state` on `batch` gives its optimizer."""
-    grads, loss = grad_fn(state.params, state.buffers, batch, random.split(state.key)[1])
-    return tree.map(loss.as_tensors().per_weight, grads)
+    return _of_mean(grad_fn, state.buffers, batch, random.split(state.key)[1], state.params)[1]
+
+
+def _of_mean(grad_fn: GradFn, buffers: Tree, batch: Any, key: Key, params: Tree) -> tuple[Tensor, Tree]:
+    """The mean loss and its gradient."""
+    grads, loss = grad_fn(params, buffers, batch, key)
+    loss = loss.as_tensors()
+    return loss.value, tree.map(loss.per_weight, grads)
 
 
 def _update(

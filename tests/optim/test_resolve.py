@@ -150,12 +150,13 @@ def test_bad_specs_are_named(spec, message):
 
 
 @pytest.mark.parametrize(("name", "options"), [("SGD", {"momentum": 0.9}), ("Adagrad", {}), ("Muon", {})])
-def test_an_instance_that_has_stepped_is_refused(name, options):
+def test_an_instance_that_has_stepped_goes_on_from_its_state(name, options):
     named = parameters()
     optimizer = getattr(torch.optim, name)(named.values(), **options)
     run_torch(optimizer, named, [1])
-    with pytest.raises(ValueError, match=f"{name} has already stepped"):
-        optim.resolve(optimizer, named)
+    ours, params = optim.resolve(optimizer, named), pf.tree.copy(named)
+    run_torch(optimizer, named, [2, 3])
+    assert_close(run_ours(ours, params, ours.init(params), [2, 3])[0], named)
 
 
 @pytest.mark.parametrize("attach", [lr_scheduler.ConstantLR, lr_scheduler.ReduceLROnPlateau])
@@ -166,20 +167,26 @@ def test_an_instance_with_a_scheduler_is_refused(attach):
         optim.resolve(scheduler.optimizer, named)
 
 
-def test_other_instances_are_refused_by_name():
+def test_only_an_instance_that_ours_equals_gets_a_twin():
     class Tweaked(torch.optim.AdamW):
         pass
 
     named = parameters()
-    newer = torch.optim.Adam(named.values())
+    plain, newer, hooked = (torch.optim.Adam(named.values()) for _ in range(3))
     newer.defaults["cautious"] = True
-    for optimizer, message in [
-        (Tweaked(named.values()), "Tweaked is a subclass of torch.optim.AdamW"),
-        (torch.optim.LBFGS(named.values()), "no LBFGS"),
-        (torch.optim.SGD(parameters().values()), "another module"),
-        (newer, "cautious"),
-    ]:
-        with pytest.raises((TypeError, ValueError), match=message):
-            optim.resolve(optimizer, named)
+    hooked.register_step_pre_hook(lambda *args: None)
+    assert repr(optim.resolve(plain, named)) == repr(optim.adam())
+    for optimizer in (Tweaked(named.values()), newer, hooked):
+        ours = optim.resolve(optimizer, named)
+        assert repr(ours).startswith(f"adapted({type(optimizer).__name__}")
+        with pytest.raises(TypeError, match="no twin"):
+            optim.state_to_torch(optimizer, ours.init(draw(0)), named)
+
+
+def test_an_instance_needs_its_own_modules_parameters():
+    named = parameters()
+    for kind in (torch.optim.SGD, torch.optim.LBFGS):
+        with pytest.raises(ValueError, match="another module"):
+            optim.resolve(kind(parameters().values()), named)
     with pytest.raises(TypeError, match="needs named_parameters"):
         optim.resolve(torch.optim.SGD(named.values()))

@@ -1,5 +1,6 @@
 """Optimizers as pairs of pure functions, and the schedules that their settings can follow."""
 
+from purefit.optim.adapter.driving import end_epoch
 from purefit.optim.adaptive import (
     scale_by_adadelta,
     scale_by_adagrad,
@@ -81,6 +82,7 @@ __all__ = [
     "continue_schedules",
     "cosine",
     "differentiable",
+    "end_epoch",
     "exponential",
     "from_rule",
     "hyperparameters",

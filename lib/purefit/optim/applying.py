@@ -20,7 +20,7 @@ def first_state(optimizer: Optimizer, params: Tree) -> Tree:
     A small update is less than half the gap between two bf16 numbers, and rounding would drop it every time.
     So what rounding drops is kept, and is added to the next update.
     """
-    state = optimizer.init(tree.map(_as_real, params))
+    state = optimizer.init(tree.map(as_real, params))
     narrow = tree.map(lambda x: torch.zeros_like(x, dtype=torch.float32) if x.itemsize < 4 else None, params)
     if not tree.leaves(narrow) or not (rules := rule_states(state)):
         return state
@@ -35,6 +35,7 @@ def descend(
     scale: Tensor,
     loss: Tensor,
     accepted: Tensor,
+    **extra: Any,
 ) -> tuple[tuple[Tree, Tree], Tensor | None]:
     """The `(params, opt_state)` that follow the `current` ones, and the learning rate.
 
@@ -42,7 +43,7 @@ def descend(
     """
     params, opt_state = current
     grads = tree.map(lambda grad: grad * scale, grads)
-    new = updated(optimizer, grads, opt_state, params if written is None else written, loss=loss)
+    new = updated(optimizer, grads, opt_state, params if written is None else written, loss=loss, **extra)
     learning_rate = hyperparameters(new[1]).get("learning_rate")
     return _choose(accepted, new, current), None if learning_rate is None else learning_rate.clone()
 
@@ -61,8 +62,8 @@ def _choose(accepted: Tensor, new: Tree, old: Tree) -> Tree:
 
 def updated(optimizer: Optimizer, grads: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
     """The new parameters and state. To the optimizer, a complex number is two real ones, as in torch."""
-    real = tree.map(_as_real, params)
-    updates, state = optimizer.update(tree.map(_as_real, grads), state, real, **extra)
+    real = tree.map(as_real, params)
+    updates, state = optimizer.update(tree.map(as_real, grads), state, real, **extra)
     holders = [rule for rule in rule_states(state) if "remainder" in rule]
     if not holders:
         return tree.map(_added, params, updates), state
@@ -83,7 +84,7 @@ def updated(optimizer: Optimizer, grads: Tree, state: Tree, params: Tree, **extr
     return tree.map(Tensor.type_as, rounded, params), map_rules(with_remainders, state)
 
 
-def _as_real(x: Tensor) -> Tensor:
+def as_real(x: Tensor) -> Tensor:
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 

@@ -90,10 +90,17 @@ class Chain:
         for link, part in zip(self.links, state, strict=True):
             grads, new = link.update(grads, part, params, **extra)
             states.append(new)
+            if "closure" in extra:  # a later link that evaluates the loss again must get the same treatment
+                extra["closure"] = formula(_through, closure=extra["closure"], link=link, state=part)
         return grads, tuple(states)
 
     def __repr__(self) -> str:
         return f"chain({', '.join(map(repr, self.links))})"
+
+
+def _through(params: Tree, closure: Callable[..., Any], link: Optimizer, state: Tree) -> tuple[Tensor, Tree]:
+    loss, grads = closure(params)
+    return loss, link.update(grads, state, params, loss=loss)[0]
 
 
 def from_rule(

@@ -94,6 +94,7 @@ class ByPath:
     def __call__(self, grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
         routes, states = state[0], list(state[1:])  # torch 2.11 traces a starred name as a tuple
         own_grads, own_params = share(grads, routes, len(states)), share(params, routes, len(states))
+        extra.pop("closure", None)  # it is a function of all the parameters, which no part has
         updates: dict[str, Tensor] = {}
         for index, part in enumerate(self.parts):
             if own_grads[index]:  # the patterns may have left nothing to the default

@@ -17,6 +17,12 @@ class Link(NamedTuple):
             opt_state = opt_state[index]
         return opt_state
 
+    def with_state(self, opt_state: Tree, state: Tree) -> Tree:
+        if not self.path:
+            return state
+        index, inner = self.path[0], Link(self.update, self.path[1:])
+        return (*opt_state[:index], inner.with_state(opt_state[index], state), *opt_state[index + 1 :])
+
 
 def links(optimizer: Optimizer, path: tuple[int, ...] = ()) -> list[Link]:
     """In the order in which they run, with those of nested chains."""

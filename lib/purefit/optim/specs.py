@@ -1,16 +1,18 @@
 """From the ways in which a user names an optimizer to the optimizer."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from purefit.errors import ConfigError, WrongTypeError
 from purefit.optim import optimizers, twins
+from purefit.optim.adapter.building import adapt
 from purefit.optim.base import Optimizer
 
-OptimizerSpec: TypeAlias = str | Mapping[str, Any] | Optimizer | torch.optim.Optimizer
+OptimizerSpec: TypeAlias = str | Mapping[str, Any] | Optimizer | torch.optim.Optimizer | LRScheduler
 
 _BY_NAME: dict[str, Callable[..., Optimizer]] = {
     "adadelta": optimizers.adadelta,
@@ -25,6 +27,7 @@ _BY_NAME: dict[str, Callable[..., Optimizer]] = {
     "rmsprop": optimizers.rmsprop,
     "sgd": optimizers.sgd,
 }
+_TORCH_OPTIONS = ["optimizer", "scheduler", "interval", "monitor", "trial_steps"]
 
 
 def resolve(
@@ -33,10 +36,11 @@ def resolve(
     """The optimizer that `spec` stands for.
 
     Args:
-        spec: A name, a dict of a `name` and options, one of our optimizers, or a `torch.optim` instance
-            whose class, settings and parameter groups are taken over. The instance is left as it is.
-        named_parameters: For an instance, the module's own `Parameter` for each path of a flat `params`.
-        allow_stepped: Accept an instance that has a state, which `state_from_torch` then carries over.
+        spec: A name, a dict of a `name` and options, or one of our optimizers. Or any `torch.optim` instance,
+            a scheduler of one, or a dict of a `scheduler` and its `interval`, "step" or "epoch". torch's
+            objects are left as they are.
+        named_parameters: For those, the module's own `Parameter` for each path of `params`.
+        allow_stepped: Give our twin even of an instance that has a state, for `state_from_torch` to fill.
 
     >>> from purefit.optim import hyperparameters
     >>> hyperparameters(resolve({"name": "SGD", "lr": 0.5}).init(torch.zeros(2)))
@@ -44,45 +48,68 @@ def resolve(
     """
     if isinstance(spec, str):
         return _from_options({"name": spec})
+    if torch_optimizer(spec) is not None:
+        return _from_torch(spec, named_parameters, allow_stepped)
     if isinstance(spec, Mapping):
         return _from_options(dict(spec))
-    if isinstance(spec, torch.optim.Optimizer):
-        return _from_instance(spec, named_parameters, allow_stepped)
     if hasattr(spec, "init") and hasattr(spec, "update"):
-        return spec
+        return cast(Optimizer, spec)
     raise WrongTypeError(
-        "an optimizer must be a name, a dict of a name and options, a pf.optim.Optimizer "
-        f"or a torch.optim instance, not {spec!r}" + ("; call it to make one" if callable(spec) else "")
+        "an optimizer must be a name, a dict of a name and options, a pf.optim.Optimizer, "
+        f"or a torch.optim instance or its scheduler, not {spec!r}"
+        + ("; call it to make one" if callable(spec) else "")
     )
 
 
 def _from_options(options: dict[str, Any]) -> Optimizer:
     keys = [key for key in ("name", "optim") if key in options]
     if len(keys) != 1:
-        raise ConfigError(f"an optimizer's dict needs either 'name' or 'optim', and has {list(options)}")
+        raise ConfigError(
+            f"an optimizer's dict needs either 'name' or 'optim', or else one of torch's objects as its "
+            f"'scheduler' or 'optimizer', and has {list(options)}"
+        )
     name = options.pop(keys[0])
     if not isinstance(name, str) or name.lower() not in _BY_NAME:
         raise ConfigError(f"no optimizer is called {name!r}; there are {', '.join(_BY_NAME)}")
     return twins.build(name.lower(), _BY_NAME[name.lower()], options)
 
 
-def _from_instance(
-    optimizer: torch.optim.Optimizer, named_parameters: Mapping[str, Tensor] | None, allow_stepped: bool
-) -> Optimizer:
+def _as_dict(spec: Any) -> Mapping[str, Any]:
+    if isinstance(spec, Mapping):
+        return spec
+    return {"scheduler" if isinstance(spec, LRScheduler) else "optimizer": spec}
+
+
+def torch_optimizer(spec: OptimizerSpec) -> torch.optim.Optimizer | None:
+    """The `torch.optim` instance in `spec`, if it has one."""
+    options = _as_dict(spec)
+    found = options.get("optimizer") or getattr(options.get("scheduler"), "optimizer", None)
+    return found if isinstance(found, torch.optim.Optimizer) else None
+
+
+def _from_torch(spec: Any, named_parameters: Mapping[str, Tensor] | None, allow_stepped: bool) -> Optimizer:
+    options: dict[str, Any] = {**_as_dict(spec), "optimizer": torch_optimizer(spec)}
+    optimizer, scheduler = options["optimizer"], options.get("scheduler")
     name = type(optimizer).__name__
-    twins.twin_of(optimizer)  # first, since the checks below know only these classes
+    if unknown := [key for key in options if key not in _TORCH_OPTIONS]:
+        raise ConfigError(f"a dict of torch's objects has no option {unknown}; it has {_TORCH_OPTIONS}")
     if named_parameters is None:
         raise WrongTypeError(
-            f"taking over a torch.optim.{name} needs named_parameters, to find its groups' paths"
+            f"taking over a {name} needs named_parameters, to find its groups' paths. Give fit the module "
+            "itself, or pass pf.optim.resolve(optimizer, dict(net.named_parameters()))"
         )
-    if twins.has_scheduler(optimizer):
+    if scheduler is not None and not (
+        isinstance(scheduler, LRScheduler) and scheduler.optimizer is optimizer
+    ):
+        raise WrongTypeError(f"the scheduler must be an LRScheduler of that {name}, and {scheduler!r} is not")
+    if scheduler is None and "interval" in options:
+        raise ConfigError("interval says when a scheduler steps, and the dict has no 'scheduler'")
+    if spec is optimizer and twins.has_scheduler(optimizer):
         raise ConfigError(
-            f"the {name} has a learning-rate scheduler, whose schedule would be lost; pass a pf.optim "
-            "optimizer with a schedule as its learning rate, or use pf.optim.reduce_on_plateau"
+            f"the {name} has a learning-rate scheduler, whose schedule would be lost. Pass the scheduler in "
+            "its place or, to train without one, {'optimizer': optimizer}"
         )
-    if not allow_stepped and any(twins.has_stepped(entry) for entry in optimizer.state.values()):
-        raise ConfigError(
-            f"the {name} has already stepped, and its state would be lost; pass a fresh one, or use "
-            "pf.optim.resolve(..., allow_stepped=True) and pf.optim.state_from_torch"
-        )
-    return twins.take_over(optimizer, named_parameters)
+    has_twin = spec is optimizer and twins.has_twin(optimizer)
+    if has_twin and (allow_stepped or not any(map(twins.has_stepped, optimizer.state.values()))):
+        return twins.take_over(optimizer, named_parameters)
+    return adapt(named_parameters, **options)

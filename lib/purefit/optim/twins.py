@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from purefit import tree
+from purefit._internal import torch_private
 from purefit.errors import ConfigError, WrongTypeError
 from purefit.optim import optimizers
 from purefit.optim.base import Optimizer, chain
@@ -57,19 +58,28 @@ def build(name: str, make: Callable[..., Optimizer], options: Mapping[str, Any])
     return chain(negate(), make(**ours)) if maximize else make(**ours)
 
 
+def has_twin(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether ours does all that this instance would. A subclass or a hook may step differently."""
+    twin = TWINS.get(type(optimizer))
+    if twin is None or has_own_step(optimizer) or torch_private.has_step_hooks(optimizer):
+        return False
+    known = {*inspect.signature(twin.make).parameters, *_IGNORED, "lr", "maximize"}
+    return known.issuperset(optimizer.defaults)
+
+
+def has_own_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the `step` of this instance was replaced. A scheduler only wraps it."""
+    method = type(optimizer).step
+    return inspect.unwrap(vars(optimizer).get("step", method)) is not inspect.unwrap(method)
+
+
 def twin_of(optimizer: torch.optim.Optimizer) -> Twin:
-    kind = type(optimizer)
-    if kind in TWINS:
-        return TWINS[kind]
-    if parent := next((base for base in kind.__mro__ if base in TWINS), None):
+    if not has_twin(optimizer):
         raise WrongTypeError(
-            f"{kind.__name__} is a subclass of torch.optim.{parent.__name__}, and may step differently; "
-            "pass torch's own class, or write the rule with pf.optim.from_rule"
+            f"purefit has no twin of this {type(optimizer).__name__} to move a state to or from. "
+            "pf.optim.resolve takes it with the state that it has"
         )
-    raise WrongTypeError(
-        f"purefit has no {kind.__name__}; it has {', '.join(twin.__name__ for twin in TWINS)}, "
-        "and pf.optim.from_rule to write others"
-    )
+    return TWINS[type(optimizer)]
 
 
 def has_stepped(entry: Mapping[str, Any]) -> bool:
