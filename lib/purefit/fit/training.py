@@ -27,6 +27,7 @@ from purefit.loop.hooks import scores
 from purefit.loop.hooks.epochs import Best, Epochs, validation
 from purefit.loop.hooks.events import Event, Hook, PerEpoch, RunStart
 from purefit.loop.hooks.progress import Progress
+from purefit.loop.hooks.schedulers import scheduler_hooks
 from purefit.loop.identity.comparison import Probe
 from purefit.loop.identity.descriptions import describe_fit
 from purefit.loop.train import train
@@ -82,7 +83,7 @@ def fit(
 
     Args:
         model: A module, or a `Model`.
-        optimizer: A name, a dict of a name and options, one of `pf.optim`, or a fresh `torch.optim` instance.
+        optimizer: A name, a dict of options, one of `pf.optim`, a `torch.optim` instance, or its scheduler.
         loss: A criterion for `supervised`, or a loss function `(params, buffers, batch, key, train=True)`.
         data: Arrays or tensors `(x, y)`, a `Dataset`, or batches: a `DataLoader`, a list, any iterable.
         valid: The same kinds, evaluated after each epoch.
@@ -156,6 +157,7 @@ def fit(
     best = Best(monitor, mode, in_memory=True) if monitor else None
     plan = CompilePlan(compile, planned, loss_fn and functools.partial(loss_of, loss_fn))
     watching: list[Hook] = [*hooks, Progress(planned)] if progress else list(hooks)
+    watching += scheduler_hooks(optimizer, monitor or "loss", mode)
     if originals is not None:
         watching.append(PerEpoch(originals) if all(isinstance(x, PerEpoch) for x in hooks) else originals)
     if valid is not None:

@@ -13,6 +13,7 @@ from purefit.loop.hooks.events import BatchEnd, BatchStart, EpochEnd, EpochStart
 from purefit.module import Model
 from purefit.module.functional import unwrapped
 from purefit.module.writes import write_count
+from purefit.optim.specs import torch_optimizer
 
 _SMALL = 2**12  # elements that are compared each time, since torch does not count a write through `.data`
 _NEW_STATE = "At the end of a batch or an epoch, a hook can return event.state.replace(...)"
@@ -22,7 +23,7 @@ class Originals:
     """A hook that follows the user's. It refuses a change only once another step is about to be taken."""
 
     def __init__(self, module: Any, optimizer: Any, model: Model) -> None:
-        self._optimizer = optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
+        self._optimizer = torch_optimizer(optimizer)
         self._module = unwrapped(module) if isinstance(module, nn.Module) else nn.Module()
         self._layers = dict(self._module.named_modules())
         self._tensors = {**dict(self._module.named_parameters()), **dict(self._module.named_buffers())}
