@@ -106,19 +106,17 @@ def _try_step(
     optimizer: torch.optim.Optimizer, own: Tensors, closure: calling.Closure, *, has_frozen: bool
 ) -> None:
     """Optimizers make their state as they step, and a tree needs its form from the start."""
-    loss, grads = closure(own)
+    name, (loss, grads) = type(optimizer).__name__, closure(own)
+    advice = "Its step must need nothing but its trainable parameters, their gradients and a closure"
+    advice += "; leave the frozen ones out of it" if has_frozen else ""
     try:
         calling.step(optimizer, own, grads, loss, closure)
-        if has_frozen and tree.norm(own).isnan():
-            raise FloatingPointError("the parameters became NaN")
     except (PurefitError, Warning, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise ConfigError(
-            f"the {type(optimizer).__name__} fails in a trial step: {error!r}. Its step must need nothing "
-            "but its trainable parameters, their gradients and a closure"
-            + ("; leave the frozen ones out of it" if has_frozen else "")
-        ) from error
+        raise ConfigError(f"the {name} fails in a trial step: {error!r}. {advice}") from error
+    if has_frozen and tree.norm(own).isnan():
+        raise ConfigError(f"the {name} gives NaN in a trial step. {advice}")
     if isinstance(optimizer, torch.optim.LBFGS):  # a trial converges long before its history is full
         [group] = optimizer.param_groups
         flat, length = loss.new_empty(tree.count(group["params"])), group["history_size"]
