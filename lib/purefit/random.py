@@ -8,8 +8,9 @@ not cryptographic. Use a key for one draw, and `split` or `fold_in` for more.
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +23,7 @@ Shape: TypeAlias = int | Sequence[int]
 
 _MAX_ELEMENTS = 2**31 - 1
 _FEW_KEYS = 16
-_CHUNK = 2**17
+_CHUNK = 2**15
 
 
 def _signed(value: int, bits: int) -> int:
@@ -36,7 +37,7 @@ _MIX32 = (_signed(0xED5AD4BB, 32), _signed(0xAC4C1B51, 32), _signed(0x31848BAB, 
 _SEED_SALT, _SPLIT_SALT, _FOLD_SALT = 0x243F6A8885A308D3, 0x13198A2E03707344, 0x452821E638D01377
 
 
-def _xorshift(x: Tensor, shift: int, bits: int) -> Tensor:
+def _xorshift(x: Any, shift: int, bits: int) -> Any:
     return x ^ ((x >> shift) & (2 ** (bits - shift) - 1))  # the mask undoes the sign extension
 
 
@@ -97,18 +98,23 @@ def bits(key: Key, shape: Shape = ()) -> Tensor:
     size = math.prod(shape)
     if size > _MAX_ELEMENTS:
         raise ConfigError(f"one key gives at most {_MAX_ELEMENTS:,} values, not {size:,}; split the draw")
-    return _hash(key, torch.arange(size, dtype=torch.int32, device=key.device).reshape(shape))
+    return _hash(*_halves(key), torch.arange(size, dtype=torch.int32, device=key.device).reshape(shape))
 
 
 def _as_tuple(shape: Shape) -> tuple[int, ...]:
     return tuple(shape) if isinstance(shape, Iterable) else (shape,)
 
 
-def _hash(key: Key, indices: Tensor) -> Tensor:
+def _halves(key: Key) -> tuple[Tensor, Tensor]:
+    return key.to(torch.int32), (key >> 32).to(torch.int32)
+
+
+def _hash(low: Any, high: Any, indices: Any) -> Any:
+    """Of int32 tensors or arrays."""
     # The key's halves enter in different rounds, so that no two keys give reorderings of one stream.
-    x = indices ^ key.to(torch.int32)
+    x = indices ^ low
     x = _xorshift(x, 17, 32) * _MIX32[0]
-    x = (_xorshift(x, 11, 32) ^ (key >> 32).to(torch.int32)) * _MIX32[1]
+    x = (_xorshift(x, 11, 32) ^ high) * _MIX32[1]
     x = _xorshift(x, 15, 32) * _MIX32[2]
     return _xorshift(x, 14, 32)
 
@@ -146,16 +152,14 @@ def normal(key: Key, shape: Shape = (), *, dtype: torch.dtype = torch.float32) -
 def bernoulli(key: Key, probability: float | Tensor, shape: Shape = ()) -> Tensor:
     """Booleans, each true with `probability`."""
     size = math.prod(_as_tuple(shape))
-    if isinstance(probability, Tensor) or not _is_eager_on_cpu(key) or not _CHUNK < size <= _MAX_ELEMENTS:
+    if isinstance(probability, Tensor) or not _is_eager_on_cpu(key) or size > _MAX_ELEMENTS:
         return _unit(key, shape, torch.float32) < probability
-    # The hash has twenty operations. A part at a time, their results stay in the cache.
-    drawn, indices = (
-        key.new_empty(size, dtype=torch.bool),
-        torch.arange(_CHUNK, dtype=torch.int32, device="cpu"),
-    )
+    # The hash has twenty operations. NumPy starts each sooner, and a part at a time they stay in the cache.
+    drawn, halves = torch.empty(size, dtype=torch.bool, device="cpu"), [x.numpy() for x in _halves(key)]
+    out, limit = drawn.numpy(), math.ceil(np.clip(np.float32(probability), 0, 1) * 2**24)
     for start in range(0, size, _CHUNK):
-        part = drawn[start : start + _CHUNK]
-        torch.lt(_as_unit(_hash(key, indices[: len(part)] + start), 24, torch.float32), probability, out=part)
+        indices = np.arange(start, min(start + _CHUNK, size), dtype=np.int32)
+        np.less(_hash(*halves, indices) & (2**24 - 1), limit, out=out[start : start + _CHUNK])
     return drawn.view(shape)
 
 
@@ -183,7 +187,8 @@ def dropout(key: Key, x: Tensor, rate: float | Tensor) -> Tensor:
     else:
         scale = 1 / (1 - rate) if rate < 1 else 1.0
     kept = ~bernoulli(key, rate, x.shape)
-    if memory.is_real(kept):  # autograd keeps the mask, which is smallest as booleans
+    if memory.is_real(kept):  # autograd keeps the mask, which is smallest as bytes
+        kept = kept.view(torch.uint8)  # torch converts those faster than booleans
         return (
             (x * kept).mul_(scale) if x.is_floating_point() and isinstance(scale, float) else x * kept * scale
         )

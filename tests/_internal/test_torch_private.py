@@ -194,6 +194,7 @@ def test_the_hooks_of_a_tensor_and_the_function_of_a_node():
 
 def test_a_shallow_copy_of_a_layer_has_tables_of_its_own():
     twin = torch_private.shallow_copy(layer := nn.BatchNorm1d(2), torch.neg, id)
+    assert torch_private.children_of(nn.Sequential(layer)) == {"0": layer}
     assert torch_private.buffers_of(twin)["running_var"].equal(-layer.running_var) and twin.eps == layer.eps
 
 

@@ -1,6 +1,7 @@
 """Hints to the C allocator and to Linux about the memory of CPU tensors. None changes a value."""
 
 import ctypes
+import functools
 import mmap
 import sys
 
@@ -32,6 +33,7 @@ def page_out(x: Tensor) -> None:
     _advise(x, _PAGE_OUT)
 
 
+@functools.cache
 def keep_freed_memory() -> None:
     """glibc keeps freed memory up to twice the largest block, below 32 MiB, that it has seen freed.
 

@@ -38,6 +38,11 @@ def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
     return [module._forward_hooks, module._forward_pre_hooks, *GLOBAL_HOOKS]
 
 
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The layer's own table of them."""
+    return module._modules
+
+
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     """The layer's own table of them."""
     return module._buffers

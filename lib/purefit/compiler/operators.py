@@ -5,6 +5,7 @@ import operator
 import torch
 from torch.fx import Node
 
+from purefit.compiler import sizes
 from purefit.compiler.layouts import Layout, layout
 
 # Beside those that torch tags as pointwise. None of them indexes by a tensor's values: generated code
@@ -58,6 +59,8 @@ def is_fusible(node: Node) -> bool:
     name, inputs = name_of(node), node.all_input_nodes
     pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and node.target.namespace == "aten"  # type: ignore[union-attr]
     if not (pointwise or name in NAMED or _gathers_in_range(node)) or name.startswith(_UNSUPPORTED):
+        return False
+    if name == "slice_backward" and sizes.symbols_in(node.args[3:]):  # Inductor needs numbers for its bounds
         return False
     results = layout(node) if isinstance(layout(node), list) else [layout(node)]
     results = [one for one in results if isinstance(one, Layout)]

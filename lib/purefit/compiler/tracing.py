@@ -246,7 +246,7 @@ class _BeforeDispatch(TorchFunctionMode):
             if not _holds(((labels >= 0) & (labels < classes)).all()):  # torch skips this check in a trace
                 self._tracer.refuse("a label is out of range")
         elif name in ("tensor", "as_tensor") and len(args) == 1 and isinstance(args[0], torch.SymInt):
-            return torch.full((), args[0], **kwargs)  # torch would fix the size at its present value
+            return torch.full((), *args, **kwargs)  # torch would fix the size at its present value
         elif name in _FROM_LISTS and any(tensors_in(x) for x in args if isinstance(x, (list, tuple))):
             self._tracer.refuse(f"{name} reads the values of the tensors in a list; use torch.stack")
         elif name in seeding.RECURRENT and args[0].is_cuda and seeding.drops_between_layers(args):

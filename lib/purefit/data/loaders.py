@@ -106,16 +106,18 @@ class _Job(NamedTuple):
     keys: list[Any]
 
 
+def _is_table(dataset: Any) -> bool:
+    """Whether a batch of it is a selection of rows."""
+    columns = dataset.tensors if type(dataset) is data.TensorDataset else [None]
+    return all(type(x) is torch.Tensor and x.layout is torch.strided and x.is_cpu for x in columns)
+
+
 class _Fetcher(data.Dataset[Any]):
     def __init__(self, loader: data.DataLoader[Any], seed: int) -> None:
         self.dataset: Any = loader.dataset
         self._collate, self._batched = loader.collate_fn, loader.batch_sampler is not None
         self._seed, self.epoch = seed, 0
-        # Such a data set's batch is a selection of rows.
-        is_plain = type(self.dataset) is data.TensorDataset and self._collate is data.default_collate
-        self._is_table = is_plain and all(
-            type(x) is torch.Tensor and x.layout is torch.strided and x.is_cpu for x in self.dataset.tensors
-        )
+        self._is_table = self._collate is data.default_collate and _is_table(self.dataset)
         self._drawn_from = set[int]()  # which of `seeding.GLOBALS` the examples have used so far
 
     def __getitem__(self, job: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from purefit import distributed, tree
+from purefit._internal import heap
 from purefit.compiler import scanning
 from purefit.compiler.determinism import deterministic_kernels
 from purefit.compiler.jitted import Jitted
@@ -30,6 +31,7 @@ class Planned:
         self, fn: Callable[..., Any], plan: CompilePlan, *, deterministic: bool, donates: bool = False
     ) -> None:
         self.fn, self.plan, self.kernels = fn, plan, deterministic_kernels if deterministic else nullcontext
+        heap.keep_freed_memory()
         self.jitted: dict[Route, Jitted] = {
             "usual": Jitted(fn, donates, Options(deterministic=deterministic)),
             "any": Jitted(fn, donates, Options(deterministic=deterministic, dynamic=True)),

@@ -61,6 +61,8 @@ class Attributes:
     def changes(self) -> list[Change]:
         found: list[Change] = []
         for (prefix, layer), own, slots in zip(self._layers.items(), self._own, self._slots, strict=True):
+            if _is_as(own, vars(layer)) and _is_as(slots, torch_private.own_tensors(layer)):
+                continue
             # torch's own layers note things for themselves, as an LSTM lists its weights.
             private = "_" if is_torch_layer(layer) else ()
             changed = _changes(prefix, own, vars(layer))
@@ -108,9 +110,14 @@ def _items(container: Any) -> Any:
     return container.items() if isinstance(container, dict) else enumerate(container)
 
 
+def _is_as(before: Any, now: Any) -> bool:
+    if isinstance(before, dict):
+        before, now = before.values(), now.values()
+    return len(before) == len(now) and all(map(operator.is_, before, now))
+
+
 def _changes(name: str, before: Any, now: Any) -> list[Change]:
-    values = (x.values() if isinstance(x, dict) else x for x in (before, now))
-    if len(before) == len(now) and all(map(operator.is_, *values)):
+    if _is_as(before, now):
         return []
     if isinstance(now, deque) or (isinstance(now, list) and len(now) != len(before)):
         known = set(map(id, before))

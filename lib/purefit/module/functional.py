@@ -276,4 +276,6 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 def _own(argument: Any) -> Any:
     """A copy of an input, for a first layer with `inplace=True`."""
-    return argument.clone() if isinstance(argument, Tensor) and argument.is_floating_point() else argument
+    return (
+        memory.clone(argument) if isinstance(argument, Tensor) and argument.is_floating_point() else argument
+    )

@@ -31,7 +31,7 @@ class Layers:
         self.named: dict[str, nn.Module] = dict(module.named_modules(prefix=type(module).__name__))
         layers = list(self.named.values())
         self.ids = frozenset(map(id, layers))
-        self._children = [list(layer.children()) for layer in layers]
+        self._children = [dict(torch_private.children_of(layer)) for layer in layers]
         self.slots = [
             {name: paths.get(id(x)) for name, x in torch_private.own_tensors(one).items()} for one in layers
         ]
@@ -46,7 +46,7 @@ class Layers:
     def require_unchanged(self) -> None:
         """A layer that came later has no leaves in the model, so it would run and never be trained."""
         for (name, layer), children in zip(self.named.items(), self._children, strict=True):
-            if list(layer.children()) != children:
+            if torch_private.children_of(layer) != children:
                 raise ConfigError(
                     f"a layer of {name} was added, removed or replaced after from_module; call that again"
                 )

@@ -64,6 +64,8 @@ def note_access(descriptor_method: Any, x: Tensor, result: Any) -> None:
 def write_count(x: Tensor) -> int:
     if x.is_inference():
         return 0
+    if not torch_private.inside_transform():
+        return torch_private.write_count(x)
     inner = torch.func.debug_unwrap(x)  # under `vmap`, only the tensor of all members counts
     return torch_private.write_count(x) + (0 if inner is x else torch_private.write_count(inner))
 

@@ -28,7 +28,7 @@ from purefit.optim.transforms import (
 )
 from purefit.tree import Tree
 
-_MOST_ELEMENTS = 2**22  # in one call of a kernel, which needs a scaled copy of those gradients
+_MOST_ELEMENTS = 2**19  # in one call of a kernel, which needs a scaled copy of those gradients
 _ENDINGS = (  # the rules that a kernel stands for, longest first
     (adam_rule, weight_decay_rule, learning_rate_rule),
     (weight_decay_rule, adam_rule, learning_rate_rule),

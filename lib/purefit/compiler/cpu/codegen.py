@@ -79,7 +79,8 @@ def _as_one_function(
         return f"({value.buffer.address} + {number(value.layout.offset * value.layout.dtype.itemsize)})"
 
     def allocate(shape: Any, stride: Any, dtype: torch.dtype) -> _View:
-        wanted = Layout(*sizes.map_sizes(sizes.normal, (shape, stride)), 0, dtype, torch.device("cpu"))
+        shape, stride = sizes.map_sizes(sizes.normal, (shape, stride))
+        wanted = Layout(shape, stride, 0, dtype, torch.device("cpu"))
         buffers.append(_Buffer(wanted.nbytes))
         return _View(buffers[-1], wanted)
 
