@@ -37,6 +37,12 @@ def test_inside_transform():
     assert (seen, torch_private.inside_transform()) == ([True], False)
 
 
+def test_whether_a_profiler_listens():
+    with torch.profiler.profile():
+        assert torch_private.is_profiling()
+    assert not torch_private.is_profiling()
+
+
 def test_swapping_a_layers_tensors():
     layer = nn.BatchNorm1d(2)
     swapped = {name: x * 1 for name, x in torch_private.own_tensors(layer).items()}

@@ -28,6 +28,10 @@ def inside_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
 def own_tensors(module: torch.nn.Module) -> dict[str, Any]:
     """The parameters and buffers of this layer alone, with those that are `None`."""
     return {**module._parameters, **module._buffers}

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from purefit._internal import memory
+from purefit._internal import memory, torch_private
 from purefit.compiler import graphs, lowering, running, sizes
 from purefit.compiler.cuda import replay
 from purefit.compiler.layouts import layout
@@ -48,7 +48,11 @@ class Executable:
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         # Generated loops have no events of their own in a profile.
-        with torch.profiler.record_function("jitted program"):
+        with (
+            torch.profiler.record_function("jitted program")
+            if torch_private.is_profiling()
+            else nullcontext()
+        ):
             return without_autograd(self._run, inputs)
 
     @functools.cached_property

@@ -19,7 +19,7 @@ from purefit.compiler.layouts import Layout, layout
 from purefit.compiler.recorder import is_view
 from purefit.compiler.regions import Region
 
-_SMALL_BYTES = 2**24  # in a program whose values take no more, Python costs more than the arithmetic
+_SMALL_BYTES = 2**25  # in a program whose values take no more, Python costs more than the arithmetic
 _FASTER_GENERATED = "batch_norm|gelu|silu|tanh|sigmoid|softmax"  # even with nothing to fuse
 _AS_IT_IS = ("eager", "aot_eager")  # the backends that generate no code
 _log = logging.getLogger("purefit.compiler")

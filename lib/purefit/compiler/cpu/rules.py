@@ -10,10 +10,12 @@ from torch.nn import functional
 from purefit._internal import torch_private
 from purefit.compiler import rules, sizes
 from purefit.compiler.cpu import pooling, products
+from purefit.compiler.layouts import Layout
 from purefit.compiler.rewriting import Rewriter, Rules
 
 aten = torch.ops.aten
-_TINY_WORK = 2**14  # multiplications
+_TINY_WORK = 2**16  # multiplications
+_LANES, _TERMS = 8, 4
 _FEW_PLACES = 2  # in all of a batch's output images, for each output channel
 
 
@@ -23,12 +25,24 @@ def _product(rewriter: Rewriter, *operands: Tensor, **scales: Any) -> Any:
     if scales or left.dtype != torch.float32:
         return NotImplemented
     if 0 < math.prod(shape) <= _TINY_WORK:  # as sums, which join the loops around them
-        return sum(bias, (left[:, :, None] * right).sum(1))
+        return sum(bias, _as_sums(rewriter, left, right))
     if products.suits_onednn(left, right) and all(
         x.shape == right.shape[1:] and x.is_contiguous() for x in bias
     ):
         return products.by_onednn(left, right, bias[0] if bias else None)
     return NotImplemented
+
+
+def _as_sums(rewriter: Rewriter, left: Tensor, right: Tensor) -> Tensor:
+    """Several terms at a time, so that an addition need not wait for the one before."""
+    depth, columns = map(sizes.of, right.shape)
+    if sizes.typical(columns) >= _LANES and Layout.of(right).stride[1] != 1:  # the loop runs along its rows
+        # Flat, or Inductor would store it in its old order.
+        right = torch_private.store_operator()(right.flatten().clone()).view(right.shape)
+    if sizes.is_symbolic(depth) or depth % _TERMS:
+        return (left[:, :, None] * right).sum(1)
+    terms = [x[:, :, None] * y for x, y in zip(left.chunk(_TERMS, 1), right.chunk(_TERMS), strict=True)]
+    return ((terms[0] + terms[1]) + (terms[2] + terms[3])).sum(1)
 
 
 def _outer_products(rewriter: Rewriter, left: Tensor, right: Tensor) -> Any:
