@@ -35,10 +35,11 @@ class Task(NamedTuple):
         return self.start(device).to(memory_format=torch.channels_last)
 
     def arrays(self, batches: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The inputs and labels of so many batches, which repeat, so that a few steps can learn them."""
+        """The inputs and labels of so many batches."""
         torch.manual_seed(1)
-        inputs = torch.randn(self.inputs) if self.tokens is None else torch.randint(self.tokens, self.inputs)
-        return torch.cat([inputs] * batches), torch.cat([torch.randint(self.classes, self.labels)] * batches)
+        shape, labels = ((batches * first, *others) for first, *others in (self.inputs, self.labels))
+        inputs = torch.randn(shape) if self.tokens is None else torch.randint(self.tokens, shape)
+        return inputs, torch.randint(self.classes, labels)
 
     def batches(self, count: int, device: str, *, channels_last: bool = True) -> list[tuple]:
         x, y = (one.to(device) for one in self.arrays(count))
