@@ -192,9 +192,7 @@ class Dispatcher:
 
     def _keep(self, shape: _Shape, eager: Eager) -> Eager:
         shape.eager = eager
-        # Whether a loop stays in Python depends on no shape, so there is no need to ask again.
-        self._obstacles += [eager] * (1 if eager.obstacle or not shape.axes else _FEW_SHAPES)
-        del self._obstacles[_FEW_SHAPES:]
+        self._obstacles = [*self._obstacles, eager][:_FEW_SHAPES]
         return eager
 
     def _admit_shape(self, digest: str, account: Account) -> bool:
