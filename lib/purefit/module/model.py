@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from purefit import tree
 from purefit.errors import ConfigError, WrongTypeError
@@ -28,6 +28,7 @@ class Model:
         state_names: From a module, the path of the leaf behind each name in its `state_dict`.
         extra_state: From a module, what its layers' `get_extra_state` gave, by name. It never changes.
         signature: From a module, that of its `forward`.
+        rebuild: From a module, `(params, buffers) -> nn.Module`, which `module` calls.
     """
 
     params: Tree = field(repr=False)
@@ -36,6 +37,17 @@ class Model:
     state_names: Mapping[str, str] | None = field(default=None, repr=False)
     extra_state: Mapping[str, Any] = field(default_factory=dict, repr=False)
     signature: inspect.Signature | None = field(default=None, repr=False)
+    rebuild: Callable[[Tree, Tree], nn.Module] | None = field(default=None, repr=False)
+
+    def module(self) -> nn.Module:
+        """A copy of the module that this model was made from, with the model's values, in eval mode.
+
+        Tied weights stay tied, and frozen ones have `requires_grad=False`. No tensor takes memory of its own
+        until it is written to.
+        """
+        if self.rebuild is None:
+            raise ConfigError("this model was not made from an nn.Module; call its apply, or pf.predict")
+        return self.rebuild(self.params, self.buffers)
 
     def replace(self, **changes: Any) -> "Model":
         """A model with other values in the named fields."""
@@ -87,24 +99,43 @@ def normalize_input(
     means, stds = (torch.as_tensor(x, dtype=torch.float64).flatten().tolist() for x in (mean, std))
     if not all(value > 0 for value in stds):
         raise ConfigError(f"std must be above zero, and {stds} is not")
-    dtype = floating_dtype(model)
-
-    def along_axis(values: list[float], x: Tensor) -> Tensor | float:
-        if len(values) == 1:
-            return values[0]
-        if x.shape[axis] != len(values):
-            raise ConfigError(
-                f"there are {len(values)} means or deviations for axis {axis} of {list(x.shape)}"
-            )
-        return x.new_tensor(values).reshape(-1, *[1] * (x.ndim - axis % x.ndim - 1))
+    normalized = _Normalization(means, stds, axis, floating_dtype(model))
 
     def apply(params: Tree, buffers: Tree, key: Key, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        x = x if x.is_floating_point() else x.to(dtype)
-        return model.apply(
-            params, buffers, key, (x - along_axis(means, x)) / along_axis(stds, x), *args, **kwargs
-        )
+        return model.apply(params, buffers, key, normalized(x), *args, **kwargs)
 
-    return model.replace(apply=apply)
+    def rebuild(params: Tree, buffers: Tree) -> nn.Module:
+        module = model.replace(params=params, buffers=buffers).module()
+        module.register_forward_pre_hook(normalized.before_forward, prepend=True)
+        return module
+
+    return model.replace(apply=apply, rebuild=model.rebuild and rebuild)
+
+
+@dataclass(frozen=True)
+class _Normalization:
+    means: list[float]
+    stds: list[float]
+    axis: int
+    dtype: torch.dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x if x.is_floating_point() else x.to(self.dtype)
+        return (x - self._along_axis(self.means, x)) / self._along_axis(self.stds, x)
+
+    def before_forward(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not args:
+            raise WrongTypeError("this module normalizes its first input, so pass that by position")
+        return self(args[0]), *args[1:]
+
+    def _along_axis(self, values: list[float], x: Tensor) -> Tensor | float:
+        if len(values) == 1:
+            return values[0]
+        if x.shape[self.axis] != len(values):
+            raise ConfigError(
+                f"there are {len(values)} means or deviations for axis {self.axis} of {list(x.shape)}"
+            )
+        return x.new_tensor(values).reshape(-1, *[1] * (x.ndim - self.axis % x.ndim - 1))
 
 
 def floating_dtype(model: Model) -> torch.dtype:
