@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from purefit._internal import autograd, interception, memory, nested, torch_private
 from purefit._internal.opaque import opaque
 from purefit.errors import ConfigError, WrongTypeError
-from purefit.module import borrowing, hidden_state, modes, randomness, scope, writes
+from purefit.module import borrowing, hidden_state, modes, randomness, rebuilding, scope, writes
 from purefit.module.attributes import Attributes
 from purefit.module.layers import Layers, Leaves
 from purefit.module.model import HELD, Model
@@ -53,6 +53,7 @@ def from_module(module: nn.Module) -> Model:
         state_names={name: paths[id(leaf)] for name, leaf in stored.items() if id(leaf) in paths},
         extra_state={name: copy.deepcopy(x) for name, x in stored.items() if name.endswith("_extra_state")},
         signature=_signature(inner),
+        rebuild=functools.partial(rebuilding.with_values, inner),
     )
 
 
