@@ -2,13 +2,15 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from purefit import checkpoint, optim, tree
+from purefit.checkpoint import Directory
 from purefit.data.source import Position
 from purefit.errors import ConfigError
 from purefit.loop.hooks.epochs import Best, Epochs
@@ -45,10 +47,22 @@ class Run:
     resume_state: ResumeState = field(repr=False)
     _read_best: Callable[[TrainState], TrainState] | None = field(repr=False)
 
+    def module(self) -> nn.Module:
+        """A copy of the module that was given, with the weights of `model`, in eval mode."""
+        return self.model.module()
+
     @functools.cached_property
     def best_state(self) -> TrainState | None:
         """That of the epoch with the best `monitor`, or `None` if every score was NaN."""
         return self._read_best(self.state) if self._read_best else None
+
+
+def whereabouts(model: Model, run_dir: Directory | None) -> str:
+    """The last line of a `fit`, for those who expect their module to have changed."""
+    line = "the trained weights are in run.model"
+    if model.rebuild is not None:
+        line = "run.module() gives the trained module; the one that you passed is unchanged"
+    return line if run_dir is None else f"{line}. Checkpoints are in {os.fspath(run_dir)}"
 
 
 def continued(

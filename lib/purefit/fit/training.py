@@ -155,7 +155,8 @@ def fit(
     epoch_hook = Epochs(epochs, steps=steps_per_epoch, log="epoch")
     best = Best(monitor, mode, in_memory=True) if monitor else None
     plan = CompilePlan(compile, planned, loss_fn and functools.partial(loss_of, loss_fn))
-    watching: list[Hook] = [*hooks, Progress(planned)] if progress else list(hooks)
+    display = Progress(planned) if progress else None
+    watching: list[Hook] = [*hooks, display] if display else list(hooks)
     if originals is not None:
         watching.append(PerEpoch(originals) if all(isinstance(x, PerEpoch) for x in hooks) else originals)
     if valid is not None:
@@ -215,6 +216,8 @@ def fit(
         raise ConfigError(f"there is no best state to restore: {monitor} was never a number, or it is lost")
     trained = model.replace(**(read_best(weights) if restore_best and read_best else weights))
     resume_state = ResumeState(epoch_hook.position, source.per_epoch, settings, best.step if best else None)
+    if display is not None:
+        display.say(result.whereabouts(trained, run_dir))
     return Run(trained, epoch_hook.history, state, plan.is_compiled, resume_state, read_best)
 
 
