@@ -27,6 +27,8 @@ class Batches:
         describe: Gives what decides the batches, as JSON values. A run folder refuses other data by it.
         indices: `(epoch, index in the epoch) -> which examples those are`, where that is known.
         shuffles: Whether the order changes from epoch to epoch, where that is known.
+        batch_size: That of a full batch, where that is known.
+        rebatched: `size ->` the same examples in the same order, in batches of that size, or `None`.
     """
 
     load: Callable[[int, int], Any]
@@ -34,6 +36,8 @@ class Batches:
     describe: Callable[[], dict[str, Any]] = dict
     indices: Callable[[int, int], Tensor] | None = None
     shuffles: bool | None = None
+    batch_size: int | None = None
+    rebatched: Callable[[int], "Batches | None"] = lambda size: None
 
     def __getitem__(self, number: int) -> Any:
         if number < 0:
@@ -49,7 +53,11 @@ class Batches:
 
     def map(self, fn: Callable[[Any], Any]) -> "Batches":
         """These batches, each passed through the pure function `fn`."""
-        return dataclasses.replace(self, load=lambda epoch, index: fn(self.load(epoch, index)))
+        return dataclasses.replace(
+            self,
+            load=lambda epoch, index: fn(self.load(epoch, index)),
+            rebatched=lambda size: (other := self.rebatched(size)) and other.map(fn),
+        )
 
 
 @dataclass(frozen=True)
@@ -119,5 +127,11 @@ def batches(
         }
         return {"examples": size, "fingerprint": fingerprint(data), **settings}
 
+    def rebatched(other: int) -> Batches | None:
+        drops_others = drop_last and size % other != size % batch_size
+        return None if drops_others else batches(data, other, seed, shuffle=shuffle, drop_last=drop_last)
+
     per_epoch = size // batch_size if drop_last else -(-size // batch_size)
-    return Batches(StackingLoad(load, stacked), per_epoch, describe, rows, shuffle)
+    return Batches(
+        StackingLoad(load, stacked), per_epoch, describe, rows, shuffle, int(batch_size), rebatched
+    )

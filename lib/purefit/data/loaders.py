@@ -4,6 +4,7 @@ The user's samplers plan each epoch under a seed. A loader with the same setting
 batches, with the global generators seeded anew for each example, so that no worker count changes a value.
 """
 
+import copy
 import functools
 import itertools
 import multiprocessing
@@ -183,6 +184,8 @@ class LoaderSource:
             self._batcher = _in_order(self._batcher)
         self.per_epoch: int | None = len(self._batcher)
         self.shuffles = loader_shuffles(loader)
+        is_plain = self._batched and type(self._batcher) is data.BatchSampler
+        self.batch_size: int | None = self._batcher.batch_size if is_plain else None
         self._jobs, self._fetcher = _Jobs(), _Fetcher(loader, seed)
         self._fetch = data.DataLoader(
             self._fetcher,
@@ -193,6 +196,14 @@ class LoaderSource:
             generator=torch.Generator(),  # or starting an epoch would draw from the global one
             **{name: getattr(loader, name) for name in _KEPT},
         )
+
+    def rebatched(self, size: int) -> "LoaderSource | None":
+        own, other = self._batcher, copy.copy(self)
+        if own.drop_last and len(own.sampler) % size != len(own.sampler) % own.batch_size:
+            return None
+        batcher = data.BatchSampler(own.sampler, size, own.drop_last)
+        vars(other).update(_batcher=batcher, batch_size=size, per_epoch=len(batcher))
+        return other
 
     def _plan(self, epoch: int, limit: int | None = None) -> list[list[Any]]:
         with seeding.seeded(seeding.derive(self._seed, epoch)), at_epoch(self._loader, self._seed, epoch):

@@ -52,6 +52,16 @@ class Source(Protocol):
         """
 
 
+@runtime_checkable
+class Rebatchable(Protocol):
+    """A source whose order of examples does not depend on its batch size."""
+
+    batch_size: int | None
+
+    def rebatched(self, size: int) -> Source | None:
+        """The same examples in batches of `size`, to describe and survey. `None` if they would be others."""
+
+
 def evenly_spaced(items: Sequence[Any], count: int) -> Sequence[Any]:
     if len(items) <= count:
         return items
@@ -90,7 +100,7 @@ class IndexedSource:
     def __init__(self, batches: Batches) -> None:
         self._batches = batches
         self.per_epoch: int | None = batches.per_epoch
-        self.shuffles = batches.shuffles
+        self.shuffles, self.batch_size = batches.shuffles, batches.batch_size
         self.stacked = batches.load.stacked if isinstance(batches.load, StackingLoad) else None
 
     def read(self, start: Position, marked: bool) -> Iterator[Share]:
@@ -102,6 +112,9 @@ class IndexedSource:
 
     def describe(self) -> dict[str, Any]:
         return self._batches.describe()
+
+    def rebatched(self, size: int) -> Source | None:
+        return None if (other := self._batches.rebatched(size)) is None else IndexedSource(other)
 
     def survey(self) -> Iterator[Any]:
         return self._batches.epoch()
