@@ -279,7 +279,8 @@ def test_a_generator_that_is_spent_after_one_epoch_is_an_error(side):
         ({"keep": "3"}, "keep must be a number"),
         ({"seed": 1.0}, "seed must be an integer"),
         ({"run_dir": 3}, "run_dir must be a path"),
-        ({"resume": "runs/a"}, "pass run_dir"),
+        ({"resume": True}, "a Run or a run's folder"),
+        ({"resume": "runs/a"}, "no checkpoint in"),
         ({"hooks": pf.hooks.early_stopping()}, "takes a list"),
     ],
 )

@@ -54,10 +54,13 @@ class Journal:
 
             yield distributed.on_main(claim)
 
-    def begin(self, sections: Record, done: int, state: Tree, may_be_frozen: Iterable[str]) -> None:
+    def begin(
+        self, sections: Record, done: int, state: Tree, may_be_frozen: Iterable[str], rows: list[Any] | None
+    ) -> None:
         """Record the run, and get ready to write after step `done`.
 
-        The loop calls this once a step has worked, so a start that fails leaves the folder as it was.
+        The loop calls this once a step has worked, so a start that fails leaves the folder as it was. A run
+        with no checkpoint yet passes the `rows` that its history begins with.
         """
         self._id = sections.get("id")
 
@@ -66,7 +69,9 @@ class Journal:
                 ownership.clear_run(self.folder)
                 self._own = []
             run_folder.replace_sections(self.folder, run_folder.LOOP_SECTIONS, sections)
-            self._history = history.HistoryFile(self.folder, done)
+            self._history = history.HistoryFile(self.folder, done if rows is None else 0)
+            for row in rows or ():
+                self._history.add(row)
             self._frozen = FrozenLeaves(leaves := tree.flatten(state), may_be_frozen)
             if _is_worth_copying(changing := self._without_frozen(leaves)):
                 self._saver.reserve(changing)

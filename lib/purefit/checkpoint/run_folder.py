@@ -1,6 +1,7 @@
 """A folder that belongs to one run: its lock, and the record of what the run is."""
 
 import json
+import os
 import platform
 import warnings
 from collections.abc import Collection, Iterator
@@ -16,7 +17,7 @@ from purefit import tree, version
 from purefit._internal import files
 from purefit._internal.text import printable
 from purefit.checkpoint import Directory
-from purefit.errors import RunFolderError
+from purefit.errors import RunFolderError, WrongTypeError
 
 Record: TypeAlias = dict[str, Any]
 
@@ -37,6 +38,11 @@ class Held(NamedTuple):
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+
+def require_path(run_dir: Any) -> None:
+    if not isinstance(run_dir, str | os.PathLike | None):
+        raise WrongTypeError(f"run_dir must be a path, not {run_dir!r}")
 
 
 @contextmanager

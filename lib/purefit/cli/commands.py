@@ -6,13 +6,10 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from rich.console import Console
 
 import purefit as pf
 from purefit import translation
-from purefit._internal.text import printable
-from purefit.checkpoint import history, migration, run_folder
-from purefit.cli import options
+from purefit.cli import inspecting, options
 from purefit.cli.messages import tell
 from purefit.errors import ConfigError, DataError, require_positive
 from purefit.translation import Corpus, Tokenizer, evaluation
@@ -27,7 +24,7 @@ def run(name: str, flags: Any) -> None:
         "train": _train,
         "translate": _translate,
         "evaluate": _evaluate,
-        "inspect": _inspect,
+        "inspect": inspecting.run,
         "export": _export,
     }
     try:
@@ -133,36 +130,6 @@ def _evaluate(flags: options.Evaluate) -> None:
 
 def _export(flags: options.Export) -> None:
     translation.export(_load(flags), flags.output)
-
-
-def _inspect(flags: options.Inspect) -> None:
-    record, steps = run_folder.read_record(flags.run_dir), pf.checkpoint.steps(flags.run_dir)
-    if not record and not steps:
-        raise ConfigError(f"{flags.run_dir} holds no run and no checkpoints")
-    record.pop("probe", None)  # thousands of numbers that mean nothing to a reader
-    for path, value in pf.tree.flatten(record).items():
-        print(printable(f"{path} = {value}"))
-    print(f"\ncheckpoints at steps: {', '.join(map(str, steps)) or 'none yet'}")
-    if not steps:
-        return
-    newest = pf.checkpoint.read(flags.run_dir)
-    print(f"the newest whole one is step {newest.step}")
-    for path, value in history.scalars(_last_report(newest.extras)).items():
-        numbers = torch.as_tensor(value, dtype=torch.float64).flatten().tolist()  # a sweep has several
-        print(printable(f"{path} = " + " ".join(f"{number:.6g}" for number in numbers)))
-    tensors = {printable(path): x for path, x in newest.leaves.items() if isinstance(x, torch.Tensor)}
-    params = {path.removeprefix("params."): x for path, x in tensors.items() if path.startswith("params.")}
-    print()
-    Console().print(pf.tree.table(params or tensors, depth=4))
-
-
-def _last_report(extras: Any) -> dict[str, Any]:
-    """The last step's logs and the run's best epoch."""
-    extras = extras if isinstance(extras, dict) else {}
-    best = migration.best_of(extras)
-    if best:
-        best = {"best_step": best["step"], f"best_{best['monitor'].removeprefix('val_')}": best["score"]}
-    return {"logs": extras.get("logs"), **best}
 
 
 def _print_scores(

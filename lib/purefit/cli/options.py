@@ -115,9 +115,12 @@ class Export(Loading):
 
 @dataclass(frozen=True, kw_only=True)
 class Inspect:
-    """Show a run's settings, checkpoints and parameters."""
+    """Show a run's settings, scores and parameters, or compare several runs."""
 
-    run_dir: RunDir
+    run_dirs: Annotated[Positional[list[Path]], tyro.conf.arg(metavar="DIR [DIR ...]")]
+    """Folders of `pf.fit`, `pf.train` or `purefit train`."""
+    plot: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
+    """Draw their histories in this picture, such as runs.png or runs.svg."""
 
 
 COMMANDS = {

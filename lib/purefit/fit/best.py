@@ -1,19 +1,19 @@
-"""The best epoch's state, which for a large model waits on the disk."""
+"""The best state, which for a large model waits on the disk."""
 
-import functools
 import tempfile
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
-from purefit import checkpoint, distributed, tree
+from purefit import distributed, tree
 from purefit.checkpoint import Directory, format
 from purefit.errors import CheckpointError
+from purefit.loop import saved
 from purefit.loop.hooks.epochs import Best
-from purefit.loop.hooks.events import EpochStart, Event
+from purefit.loop.hooks.events import Event, precedes_steps
+from purefit.step import TrainState
 from purefit.tree import Tree
 
 
@@ -29,7 +29,8 @@ class Parking:
 
     def __call__(self, event: Event) -> None:
         best = self._best
-        if not isinstance(event, EpochStart) or best.state is None or best.step in (None, self._parked):
+        # A parent's best state is the leaves of its checkpoint, which are on the disk already.
+        if not precedes_steps(event) or not isinstance(best.state, TrainState) or best.step == self._parked:
             return
         self._parked = best.step
         if best.step is not None and best.step > self._saved_after:
@@ -52,18 +53,16 @@ def _mapped(leaves: Tree) -> Tree:
     return tree.map_with_path(lambda name, _: stored[name], leaves)
 
 
-def reader(best: Best | None, run_dir: Directory | None) -> Callable[..., Any] | None:
-    """`checkpoint.fill` from the best state, if there is one. It no longer depends on the folder."""
+def best_leaves(best: Best | None, run_dir: Directory | None) -> dict[str, Any] | None:
+    """Those of the best state by path, if there is one. They no longer depend on the folder."""
     if best is None or (step := best.step) is None:
         return None
     if best.state is not None:
-        leaves = tree.flatten(best.state)
-    elif run_dir is None:
+        return tree.flatten(best.state)
+    if run_dir is None:
         return None
-    else:
-        try:
-            leaves = distributed.on_main(lambda: checkpoint.read(run_dir, step)).leaves
-        except CheckpointError as error:
-            warnings.warn(f"the best state is lost: {error}", stacklevel=3)
-            return None
-    return functools.partial(checkpoint.fill, stored=leaves, partial=True, source="the best state")
+    try:
+        return distributed.on_main(lambda: saved.at_step(run_dir, step).checkpoint.leaves)
+    except CheckpointError as error:
+        warnings.warn(f"the best state is lost: {error}", stacklevel=3)
+        return None

@@ -2,9 +2,9 @@
 
 import collections
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,19 +14,22 @@ from purefit import distributed, optim, tree
 from purefit.checkpoint import Directory, run_folder
 from purefit.data import agreement, kinds
 from purefit.errors import ConfigError, RunFolderError, WrongTypeError, require_count
-from purefit.fit import result
-from purefit.fit.best import Parking, reader
+from purefit.fit import leaves, result, validating
+from purefit.fit.best import Parking, best_leaves
 from purefit.fit.compiling import CompilePlan, PlannedStep
 from purefit.fit.evaluation import Pass
+from purefit.fit.forking import Continuation
 from purefit.fit.objective import objective, placed
 from purefit.fit.result import ResumeState, Run
 from purefit.fit.trial import loss_of, trial_step
 from purefit.fit.watching import Originals
 from purefit.gradients import accumulate, gradient
+from purefit.loop import saved
 from purefit.loop.hooks import scores
-from purefit.loop.hooks.epochs import Best, Epochs, validation
-from purefit.loop.hooks.events import Event, Hook, PerEpoch, RunStart
+from purefit.loop.hooks.epochs import Best, Epochs
+from purefit.loop.hooks.events import Hook, PerEpoch
 from purefit.loop.hooks.progress import Progress
+from purefit.loop.identity import comparison, trading
 from purefit.loop.identity.comparison import Probe
 from purefit.loop.identity.descriptions import describe_fit
 from purefit.loop.train import train
@@ -51,6 +54,7 @@ def fit(
     epochs: int | None = None,
     steps: int | None = None,
     steps_per_epoch: int | None = None,
+    valid_every: int | None = None,
     valid_steps: int | None = None,
     batch_size: int | None = None,
     micro_batches: int = 1,
@@ -68,7 +72,7 @@ def fit(
     monitor: str | None = None,
     mode: scores.Mode | None = None,
     restore_best: bool = False,
-    resume: Run | None = None,
+    resume: Run | Directory | None = None,
     run_dir: Directory | None = None,
     save_every: int | None = None,
     save_minutes: float | None = None,
@@ -85,11 +89,12 @@ def fit(
         optimizer: A name, a dict of a name and options, one of `pf.optim`, or a fresh `torch.optim` instance.
         loss: A criterion for `supervised`, or a loss function `(params, buffers, batch, key, train=True)`.
         data: Arrays or tensors `(x, y)`, a `Dataset`, or batches: a `DataLoader`, a list, any iterable.
-        valid: The same kinds, evaluated after each epoch.
+        valid: The same kinds, or a `Valid` with settings of its own. Or several of those in a dict, by name.
         metrics: Names, functions and objects; see `pf.metrics.resolve`.
         epochs: The length of the whole run. It needs this or `steps`, and ends at whichever comes first.
         steps: The length of the whole run in updates.
         steps_per_epoch: Updates in an epoch, if that is not one pass over the data.
+        valid_every: Validate every so many steps and after the last, and not after each epoch.
         valid_steps: The most batches in a validation.
         batch_size: For arrays and data sets, on all ranks together; 32 by default.
         micro_batches: Batches in one update.
@@ -104,17 +109,22 @@ def fit(
         step: A step of your own, for states of `optimizer`. `loss` then only validates, and may be `None`.
         hooks: Functions of events; see `pf.hooks`.
         progress: Show progress on standard error.
-        monitor: What makes an epoch the best. By default "val_loss" or, without `valid`, "loss".
+        monitor: What makes a state the best. By default the first validation set's loss, or "loss".
         mode: "min" or "max", for a `monitor` that is not built in.
-        restore_best: Give `run.model` the weights of the best epoch.
-        resume: An earlier run to go on from. `epochs` and `steps` include its own.
-        run_dir: Save there after each epoch, and resume from there. `train` describes it, and the rest.
+        restore_best: Give `run.model` the weights of the best state.
+        resume: A `Run` or a run's folder to go on from, which stays as it is. `epochs` and `steps`
+            include its own.
+        run_dir: Save there with each row of the history, and resume from there. `train` describes the rest.
     """
+    sets = validating.named_sets(valid, data, valid_steps)
+    validates_by_loss = any(one.loss is None for one in sets.values())
     _require_settings(
-        epochs, steps, hooks, resume, needs_loss=loss is None and (step is None or valid is not None)
+        epochs, steps, hooks, resume, run_dir, needs_loss=loss is None and (step is None or validates_by_loss)
     )
-    require_count(steps_per_epoch=steps_per_epoch, valid_steps=valid_steps, micro_batches=micro_batches)
-    monitor = monitor or ("val_loss" if valid is not None else None if loss is None else "loss")
+    require_count(steps_per_epoch=steps_per_epoch, micro_batches=micro_batches, valid_every=valid_every)
+    if valid_every and not (sets or hooks):
+        raise ConfigError("valid_every needs data to validate on: pass valid")
+    monitor = monitor or validating.first_loss(sets) or (None if loss is None else "loss")
     mode = scores.direction(monitor or "loss", mode)
     described = describe_fit(model, optimizer, loss, metrics)
     described |= {
@@ -122,6 +132,8 @@ def fit(
         "steps_per_epoch": steps_per_epoch,
         "monitor": monitor,
         "mode": mode,
+        "valid_every": valid_every,
+        "average": validating.watches_average(sets, monitor) or None,
     }
 
     # The step and its first state.
@@ -134,41 +146,50 @@ def fit(
     state = init_state(model.params, optimizer, seed, model.buffers)
     is_large = tree.count(state.params) >= _LARGE
     state = state.replace(opt_state=_sharing_zeros(state.opt_state)) if is_large else state
-    settings = tree.copy(optim.hyperparameters(state.opt_state))
+    [settings] = comparison.settings(state)["optimizer"]
     loss_fn: Any = None
     grad_fn: Any = None
     if loss is not None:
-        loss_fn = objective(model, loss, metrics, precision, count, evaluates=valid is not None)
+        loss_fn = objective(model, loss, metrics, precision, count, evaluates=validates_by_loss)
         grad_fn = gradient(loss_fn, differentiable=False)
         grad_fn = distributed.all_reduce(accumulate(grad_fn) if accumulates else grad_fn)
     step = step or make_train_step(grad_fn, optimizer, log_sums=True)
+    measured = functools.partial(objective, model, precision=precision, count=count, evaluates=True)
+    criteria = validating.criteria(sets, loss_fn, loss, metrics, measured)
+    if any(one.average for one in sets.values()):
+        leaves.averaged(tree.flatten(state))  # it refuses an optimizer that keeps no average
 
     # The data.
-    options = _options(data, valid, batch_size, loader)
-    sources = {
-        "training": (source := kinds.source(data, seed=seed, training=True, shuffle=shuffle, **options[0]))
-    }
+    options, set_options = validating.data_options(data, sets, batch_size, loader)
+    source = kinds.source(data, seed=seed, training=True, shuffle=shuffle, **options)
+    sources = {name: agreement.source(one.data, **set_options[name]) for name, one in sets.items()}
     per_epoch = steps_per_epoch or (source.per_epoch and -(-source.per_epoch // micro_batches))
     planned = min(filter(None, [steps, epochs and per_epoch and epochs * per_epoch]), default=None)
 
     # The hooks.
-    epoch_hook = Epochs(epochs, steps=steps_per_epoch, log="epoch")
+    epoch_hook = Epochs(epochs, steps=steps_per_epoch, valid_every=valid_every, log="epoch")
     best = Best(monitor, mode, in_memory=True) if monitor else None
     plan = CompilePlan(compile, planned, loss_fn and functools.partial(loss_of, loss_fn))
     display = Progress(planned) if progress else None
     watching: list[Hook] = [*hooks, display] if display else list(hooks)
     if originals is not None:
         watching.append(PerEpoch(originals) if all(isinstance(x, PerEpoch) for x in hooks) else originals)
-    if valid is not None:
-        sources["validation"] = agreement.source(valid, **options[1])
-        validating = Pass(sources["validation"], valid_steps, watching, "valid", deterministic).checked()
-        measure = validation(lambda now, epoch: validating.evaluate(loss_fn, now.params, now.buffers, epoch))
-        watching = [_passing_used(valid, valid_steps, resume), measure, *watching]
-        described["valid"] = {"steps": valid_steps, **(sources["validation"].describe() if run_dir else {})}
-    if resume is not None:
-        state = result.continued(resume, state, epoch_hook, best, steps, source.per_epoch)
+    passes = {
+        name: Pass(sources[name], one.steps, watching, "valid", deterministic).checked()
+        for name, one in sets.items()
+    }
 
-    start = int(resume.history[-1]["step"]) if resume else 0
+    # What the run goes on from, and what its folder knows it by.
+    recorded = {} if run_dir is None or overwrite else distributed.on_main(lambda: saved.claimed_by(run_dir))
+    described |= {"seed": int(seed), "batch_size": trading.first_batch_size(source, micro_batches, recorded)}
+    start, parent = 0, None
+    if resume is not None:
+        going_on = Continuation(epoch_hook, best, steps, source, sets, sources, described)
+        state, start, parent = going_on.start(resume, state, run_dir, recorded)
+    if sets:
+        watching = [*validating.hooks(sets, passes, criteria, start), *watching]
+    if sets and run_dir is not None:
+        sources, described["valid"] = validating.as_recorded(sets, sources, source, recorded)
     if best is not None:
         parking = PerEpoch(Parking(best, math.inf if run_dir is None else start))
         watching += [best, parking] if tree.count(state.params) >= _PARKED * _LARGE else [best]
@@ -180,7 +201,7 @@ def fit(
     tried = trial_step(
         planned_step.eager,
         loss_fn,
-        validates=valid is not None,
+        validating.to_try(criteria),
         deterministic=deterministic,
         accumulates=accumulates,
     )
@@ -193,46 +214,54 @@ def fit(
         hooks=[epoch_hook, PerEpoch(plan), *watching],
         micro_batches=micro_batches if accumulates else None,
         start=start,
-        position=epoch_hook.position if resume else None,
+        position=epoch_hook.position if resume is not None else None,
+        parent=parent,
         save_every=save_every,
         save_minutes=save_minutes,
         keep=keep,
         config={"fit": described, **(config or {})},
         overwrite=overwrite,
-        probe=probe and Probe(tried, planned, sources),
+        probe=probe and Probe(tried, planned, {"training": source, **validating.titled(sources)}),
         max_nonfinite=max_nonfinite,
         scan=not (is_own_step or is_large),
     )
     del state, copied  # or the first one would stay in memory to the end
     [(state, _)] = collections.deque(states, maxlen=1)
 
-    if epochs is not None and (had := len(epoch_hook.history)) > epochs:
+    if epochs is not None and (had := epoch_hook.ended) > epochs:
         raise RunFolderError(
             f"the run in {run_dir} has had {had} epochs, more than {epochs}. {run_folder.WAYS_ON}"
         )
-    read_best = reader(best, run_dir)
-    weights = {"params": state.params, "buffers": state.buffers}
-    if restore_best and read_best is None:
+    best_state, trained = (
+        best_leaves(best, run_dir),
+        model.replace(params=state.params, buffers=state.buffers),
+    )
+    if restore_best and best_state is None:
         raise ConfigError(f"there is no best state to restore: {monitor} was never a number, or it is lost")
-    trained = model.replace(**(read_best(weights) if restore_best and read_best else weights))
-    resume_state = ResumeState(epoch_hook.position, source.per_epoch, settings, best.step if best else None)
+    if restore_best or described["average"]:
+        chosen = best_state if restore_best and best_state else tree.flatten(state)
+        trained = leaves.into_model(trained, chosen, "the run's state", average=bool(described["average"]))
+    resume_state = ResumeState(epoch_hook, source.per_epoch, settings, best.step if best else None)
     if display is not None:
         display.say(result.whereabouts(trained, run_dir))
-    return Run(trained, epoch_hook.history, state, plan.is_compiled, resume_state, read_best)
+    return Run(trained, epoch_hook.history, state, plan.is_compiled, resume_state, lambda: best_state)
 
 
 def _require_settings(
-    epochs: int | None, steps: int | None, hooks: Any, resume: Any, *, needs_loss: bool
+    epochs: int | None, steps: int | None, hooks: Any, resume: Any, run_dir: Any, *, needs_loss: bool
 ) -> None:
     if epochs is None and steps is None:
         raise ConfigError("say how long to train, with epochs or steps")
     require_count(epochs=epochs, steps=steps)
     if callable(hooks):
         raise WrongTypeError("hooks takes a list: pass hooks=[hook]")
-    if not isinstance(resume, Run | None):
-        raise WrongTypeError("resume takes the Run that fit returned. To go on from a folder, pass run_dir")
+    run_folder.require_path(run_dir)
+    if not isinstance(resume, Run | str | os.PathLike | None):
+        raise WrongTypeError(f"resume takes a Run or a run's folder, not a {type(resume).__name__}")
     if needs_loss:
-        raise ConfigError("loss can be None only with a step of your own and no validation")
+        raise ConfigError(
+            "loss can be None only with a step of your own, and then a validation set needs its own"
+        )
 
 
 def _sharing_zeros(opt_state: Tree) -> Tree:
@@ -244,36 +273,3 @@ def _sharing_zeros(opt_state: Tree) -> Tree:
         return tree.copy(first.setdefault((x.shape, x.stride(), x.dtype, x.device), x)) if is_zero else x
 
     return tree.map(shared, opt_state)
-
-
-def _options(
-    data: Any, valid: Any, batch_size: int | None, loader: Mapping[str, Any] | None
-) -> list[dict[str, Any]]:
-    """For the training and the validation data: each gets the options that its kind can use."""
-    shared = {
-        name: value
-        for name, value in (loader or {}).items()
-        if name not in ("sampler", "batch_sampler", "shuffle")
-    }
-    sides = [(data, loader), (valid, shared)]
-    examples = [side is not None and not kinds.is_batched(side) for side, _ in sides]
-    datasets = [side is not None and kinds.is_dataset(side) for side, _ in sides]
-    # An option that neither can use goes to the training data, which refuses it.
-    return [
-        {
-            "batch_size": batch_size if examples[index] or (index == 0 and not any(examples)) else None,
-            "loader": options if datasets[index] or (index == 0 and not any(datasets)) else None,
-        }
-        for index, (_, options) in enumerate(sides)
-    ]
-
-
-def _passing_used(valid: Any, valid_steps: int | None, resume: Run | None) -> Hook:
-    """A generator gives each validation new batches, so a resumed run must pass those already used."""
-
-    def hook(event: Event) -> None:
-        if isinstance(event, RunStart) and isinstance(valid, Iterator):
-            epochs = len(event.history) - len(resume.history if resume else ())
-            collections.deque(itertools.islice(valid, epochs * (valid_steps or 0)), maxlen=0)
-
-    return PerEpoch(hook)

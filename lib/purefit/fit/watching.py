@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from purefit import tree
 from purefit._internal import memory, torch_private
 from purefit.errors import ConfigError
-from purefit.loop.hooks.events import BatchEnd, BatchStart, EpochEnd, EpochStart, Event
+from purefit.loop.hooks.events import BatchEnd, BatchStart, Event, NewRow, precedes_steps
 from purefit.module import Model
 from purefit.module.functional import unwrapped
 from purefit.module.writes import write_count
@@ -34,9 +34,9 @@ class Originals:
     def __call__(self, event: Event) -> None:
         if event.phase != "train":
             return
-        if isinstance(event, (BatchEnd, EpochEnd)):
+        if isinstance(event, (BatchEnd, NewRow)):
             self._fault = self._changed_tensor(event.state)
-        starts = isinstance(event, (BatchStart, EpochStart))
+        starts = isinstance(event, BatchStart) or precedes_steps(event)
         if starts and (fault := self._fault or self._changed_form() or self._changed_tensor(None)):
             raise ConfigError(fault)
 

@@ -18,6 +18,7 @@ from purefit.loop.hooks.events import (
     EpochEnd,
     EpochStart,
     Hook,
+    NewRow,
     PerEpoch,
     RunEnd,
     RunStart,
@@ -60,7 +61,7 @@ class HookRunner:
     @property
     def is_finished(self) -> bool:
         epochs = self.epochs
-        return self._stopped or bool(epochs and epochs.count and len(epochs.history) >= epochs.count)
+        return self._stopped or bool(epochs and epochs.count and epochs.ended >= epochs.count)
 
     @property
     def kept_steps(self) -> set[int]:
@@ -83,8 +84,7 @@ class HookRunner:
             if isinstance(hook, AbstractContextManager):
                 stack.enter_context(hook)
         if self.epochs is not None:
-            if "Epochs" not in extras.get("hooks", {}):
-                self.epochs.start()
+            self.epochs.start_clock()
             notify(self._hooks, RunStart("train", done, tuple(self.epochs.history)))
 
     def end(self, state: Tree) -> None:
@@ -94,15 +94,15 @@ class HookRunner:
     def before_batch(self) -> None:
         if self.epochs is not None and not self._has_epoch_started:
             self._has_epoch_started = True
-            notify(self._hooks, EpochStart("train", len(self.epochs.history) + 1))
+            notify(self._hooks, EpochStart("train", self.epochs.ended + 1))
 
     def take(
         self, step: Step, state: Tree, item: Item, number: int
     ) -> tuple[Tree, Any, dict[str, float] | None]:
-        """Take step `number`. Gives the state, the logs and, after an epoch, what the hooks measured."""
+        """Take step `number`. Gives the state, the logs and, with a new row, what the hooks measured."""
         if (epochs := self.epochs) is None:
             return *step(state, item.batch), None
-        epoch = len(epochs.history) + 1
+        epoch = epochs.ended + 1
         if self._of_batches:
             notify(self._of_batches, BatchStart("train", epoch, number, item.batch))
         state, logs, gradients = _with_gradients(step, state, item.batch)
@@ -115,19 +115,24 @@ class HookRunner:
             state, _ = self._consult(self._of_batches, event, overwrites and not self._may_scan)
             del event
         del gradients  # or they would take memory during validation
-        measured = None
-        if closes := self._stopped or epochs.is_over(number, item) or number == self._last_step:
+        measured, is_last = None, self._stopped or number == self._last_step
+        closes = self._stopped or epochs.is_over(number, item) or is_last
+        validates = epochs.validates(number, ends_epoch=closes, is_last=is_last)
+        if has_row := closes or validates:
             epochs.history.append(row := epochs.row(number))
+            kind, rows = EpochEnd if closes else NewRow, tuple(epochs.history)
             state, measured = self._consult(
-                self._hooks, EpochEnd("train", epoch, row, tuple(epochs.history), state), overwrites
+                self._hooks,
+                kind("train", epoch, row, rows, state, validates, epochs.comparable_after),
+                overwrites,
             )
-            epochs.start()
-            self._has_epoch_started = False
-        self.save_now, self.is_consistent = closes and (epochs.save or number in self.kept_steps), True
+            epochs.end_row(ends_epoch=closes)
+            self._has_epoch_started = not closes
+        self.save_now, self.is_consistent = has_row and (epochs.save or number in self.kept_steps), True
         return state, logs, measured
 
     def _consult(
-        self, hooks: Sequence[Hook], event: BatchEnd | EpochEnd, copies: bool
+        self, hooks: Sequence[Hook], event: BatchEnd | NewRow, copies: bool
     ) -> tuple[Tree, dict[str, float]]:
         """The state that the hooks leave, and the values that they add. Each sees the earlier ones'.
 
@@ -152,6 +157,11 @@ class HookRunner:
         if self.epochs is not None and self.epochs.log == "epoch":
             return None if measured is None else self.epochs.history[-1]
         return {**history.scalars(logs), "step": number, **(measured or {})}
+
+    def rows_up_to(self, step: int) -> list[dict[str, Any]]:
+        """What the run folder's history has of an earlier run, from whose `step` this one goes on."""
+        rows = self.epochs.history if self.epochs is not None and self.epochs.log == "epoch" else []
+        return [row for row in rows if row["step"] <= step]
 
     def steps_to_scan(self, done: int) -> float:
         """How many steps may be taken without showing any hook a batch."""

@@ -1,5 +1,6 @@
 """Where a start of a run goes on: its state, its step, and its position in the data."""
 
+import dataclasses
 import functools
 import itertools
 import sys
@@ -7,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +21,7 @@ from purefit.data import agreement
 from purefit.data.feed import Item, feed
 from purefit.data.source import Position, Source
 from purefit.errors import DataError, RunFolderError
-from purefit.loop.identity import contents
+from purefit.loop.identity import contents, trading
 from purefit.loop.identity.comparison import Identity, Probe
 from purefit.tree import Tree
 
@@ -105,6 +106,21 @@ def _is_at(now: Position, saved: Position) -> bool:
     return (now.epoch, now.done) == (saved.epoch, saved.done) and saved.mark.items() <= now.mark.items()
 
 
+class Parent(NamedTuple):
+    """The saved run that a fork goes on from.
+
+    The fork is known by this `record` and by the state that its script makes, so that once it has a
+    checkpoint of its own, nothing depends on the parent's folder.
+
+    Attributes:
+        record: JSON values, among them the parent's `folder` and `step`.
+        carry: From the state that the script makes, the one to take the first step from.
+    """
+
+    record: dict[str, Any]
+    carry: Callable[[Tree], Tree]
+
+
 @dataclass
 class Start:
     """What a start of a run goes on from."""
@@ -114,6 +130,7 @@ class Start:
     extras: dict[str, Any] = field(default_factory=dict)  # those of the checkpoint, if there is one
     identity: Identity | None = None
     journal: Journal | None = None
+    parent: Parent | None = None
 
     @property
     def position(self) -> Position | None:
@@ -125,9 +142,11 @@ class Start:
 
     def announce(self, *, finished: bool) -> None:
         """Say what this start does, or refuse it if it would only return other first weights' result."""
+        if not self.extras and self.parent is not None:
+            _say(f"forking {self.parent.record['folder']} at step {self.done:,}")
         if not self.extras or self.identity is None or self.journal is None:
             return
-        weights = self.identity.other_weights and run_folder.some(self.identity.other_weights)
+        weights = self.parent is None and run_folder.some(self.identity.other_weights)
         if finished and weights:
             raise self.identity.refusal(
                 [
@@ -141,8 +160,12 @@ class Start:
             line = f"the run had ended at step {self.done:,}, so nothing was trained"
         elif weights:
             line += f". The first weights differ from the run's ({weights}), and are not used"
-        if distributed.is_main():
-            print(printable(f"purefit: {self.journal.folder}: {line}"), file=sys.stderr)
+        _say(f"{self.journal.folder}: {line}")
+
+
+def _say(line: str) -> None:
+    if distributed.is_main():
+        print(printable(f"purefit: {line}"), file=sys.stderr)
 
 
 def open_run(
@@ -152,6 +175,7 @@ def open_run(
     state: Tree,
     config: Any,
     probe: Probe | None,
+    parent: Parent | None,
     *,
     by_hand: bool,
 ) -> Start:
@@ -162,24 +186,32 @@ def open_run(
     if journal is None:
         if distributed.world().size > 1:
             agreement.require_same(reader.source.describe(), "data")
-        return Start(state, reader.start)
+        return Start(parent.carry(state) if parent else state, reader.start, parent=parent)
     described = {"config": config, "data": reader.source.describe(), "micro_batches": reader.micro_batches}
     agreement.require_same(described["data"], "data")
     record, saved = stack.enter_context(journal.opened(by_hand=by_hand))
+    described |= {"parent": parent.record} if parent else {}
+    first, micro_batches = record.get("train", {}), reader.micro_batches or 1
+    if traded := trading.first_source(reader.source, micro_batches, first):
+        described |= {"data": first["data"], "micro_batches": first["micro_batches"]}
+        probe = probe and dataclasses.replace(probe, sources={**probe.sources, "training": traded})
     identity = Identity(journal.folder, record, described, state)
-    start = Start(state, reader.start, {}, identity, journal)
+    start = Start(state, reader.start, {}, identity, journal, parent)
     if saved is not None:
         identity.restored(saved)  # for its refusals alone: the trials need the memory first
         start.done = saved.step
         extras = migration.loop_extras(saved.extras) if run_folder.is_loops(saved.extras) else {}
-        start.extras = {"logs": None, **extras}
+        start.extras = {"logs": None, **trading.converted(extras, first, micro_batches)}
         if reader.steps is not None and saved.step > reader.steps:
             raise RunFolderError(
                 f"the run in {journal.folder} is already at step {saved.step}, past the {reader.steps} asked "
                 f"for. {run_folder.WAYS_ON}"
             )
     first_batch: Callable[[], Any] = functools.partial(reader.first_batch, start.position, tree.device(state))
-    identity.compare(probe, first_batch, saved)
-    start.state = state if saved is None else identity.restored(saved)
+    identity.compare(probe, first_batch, saved, micro_batches if traded else None)
+    if saved is not None:
+        start.state = identity.restored(saved)
+    elif parent is not None:
+        start.state = parent.carry(state)
     identity.release()
     return start

@@ -53,13 +53,17 @@ class Runner:
     requests: StopRequests = field(default_factory=StopRequests)
     unsaved: _Unsaved | None = None
 
-    def run(self, state: Tree, config: Any, probe: Probe | None) -> Generator[tuple[Tree, Any], None, None]:
+    def run(
+        self, state: Tree, config: Any, probe: Probe | None, parent: resuming.Parent | None
+    ) -> Generator[tuple[Tree, Any], None, None]:
         hooks, reader = self.hooks, self.reader
         with ExitStack() as stack:
             signals = stack.enter_context(ExitStack())  # it closes last, when all is on the disk
             # A checkpoint that was saved by hand has no epochs to go on from.
             by_hand = hooks.epochs is None or not hooks.epochs.save
-            start = resuming.open_run(stack, self.journal, reader, state, config, probe, by_hand=by_hand)
+            start = resuming.open_run(
+                stack, self.journal, reader, state, config, probe, parent, by_hand=by_hand
+            )
             state, done, extras = start.state, start.done, start.extras
             self.skips = SkipWatch(self.max_nonfinite, reader.start, extras)
             self.outcomes = Outcomes(extras.get("outcomes"))
@@ -153,7 +157,10 @@ class Runner:
 
     def _begin(self, start: resuming.Start, state: Tree, *, trains: bool) -> None:
         if self.journal is not None and start.identity is not None:
-            self.journal.begin(start.identity.sections(trains=trains), start.done, state, buffer_paths(state))
+            sections, rows = start.identity.sections(trains=trains), self.hooks.rows_up_to(start.done)
+            self.journal.begin(
+                sections, start.done, state, buffer_paths(state), None if start.extras else rows
+            )
 
     def _next(self, items: Iterator[Item], done: int) -> Item | None:
         if self._is_last(done):
@@ -196,6 +203,7 @@ class Runner:
                 self.skips.check(unsaved.done)
                 extras = {
                     "position": unsaved.item.position()._asdict(),
+                    "micro_batches": self.reader.micro_batches or 1,
                     "logs": _storable(without_sums(unsaved.logs) if self.hooks.epochs else unsaved.logs),
                     "yielded": yielded,
                     "outcomes": self.outcomes.state_dict(),

@@ -1,17 +1,16 @@
 """The loop: a fold of a step over batches, as an iterator."""
 
 import atexit
-import os
 import weakref
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 from purefit import distributed
-from purefit.checkpoint import Directory
+from purefit.checkpoint import Directory, run_folder
 from purefit.checkpoint.journal import Journal
 from purefit.data import Batches, kinds
 from purefit.data.source import Position, Source
-from purefit.errors import ConfigError, WrongTypeError, require_count, require_positive
+from purefit.errors import ConfigError, require_count, require_positive
 from purefit.loop import resuming
 from purefit.loop.hook_runner import HookRunner
 from purefit.loop.hooks.events import Hook
@@ -43,6 +42,7 @@ def train(
     max_nonfinite: int | None = None,
     scan: bool = False,
     position: Position | None = None,
+    parent: resuming.Parent | None = None,
 ) -> Generator[tuple[Tree, Any], None, None]:
     """Yield `(state, logs)` after each step. With a run folder it saves, and resumes when started again.
 
@@ -73,11 +73,11 @@ def train(
         scan: Take many small steps at once by `pf.scan`, and yield none of those. It needs arrays as data, a
             step with `log_sums`, `Epochs(log="epoch")`, and no hook that looks at batches.
         position: Where in the data `start` lies, if not so many steps from its beginning.
+        parent: The saved run that this one is a fork of, as `fit(resume=folder)` passes it.
     """
     require_count(micro_batches=micro_batches, save_every=save_every, keep=keep, max_nonfinite=max_nonfinite)
     require_positive(save_minutes=save_minutes)
-    if not isinstance(run_dir, str | os.PathLike | None):
-        raise WrongTypeError(f"run_dir must be a path, not {run_dir!r}")
+    run_folder.require_path(run_dir)
     if start < 0 or (steps is not None and steps < start):
         raise ConfigError(f"start must lie between 0 and steps ({steps}), and {start} does not")
     state = distributed.broadcast(state)
@@ -100,7 +100,7 @@ def train(
         probe = Probe(step, steps or source.per_epoch, {"training": source})
     scanner = Scanner.of(source, micro_batches) if scan else None
     runner = Runner(step, reader, save_every, save_minutes, max_nonfinite, watching, scanner, journal)
-    states = runner.run(state, config, probe or None)
+    states = runner.run(state, config, probe or None, parent)
     if journal is not None:  # a variable may still hold the loop, and Python closes that too late to save
         atexit.register(_close, weakref.ref(states))
     return states

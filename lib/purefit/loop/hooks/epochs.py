@@ -14,7 +14,7 @@ from purefit.data.feed import Item
 from purefit.data.source import Position
 from purefit.errors import ConfigError, require_count
 from purefit.loop.hooks import scores
-from purefit.loop.hooks.events import EpochEnd, Event, Hook, PerEpoch, Row, RunStart, Values
+from purefit.loop.hooks.events import Event, Hook, NewRow, PerEpoch, Row, RunStart, Values
 from purefit.losses import Loss
 from purefit.metrics import Tally
 from purefit.tree import Tree
@@ -33,11 +33,14 @@ class Epochs:
         count: End the run after so many.
         steps: An epoch has so many steps, and is not one pass over the data.
         every: An epoch ends at each multiple of so many steps, wherever the last one was closed.
-        save: Save a checkpoint after each.
+        valid_every: Validate at each multiple of so many steps and at the run's end, in the place of each
+            epoch's end. A validation inside an epoch has a row too, with the means since the last row.
+        save: Save a checkpoint with each row.
         log: What the run folder's history has a row for. A "step" row gains its epoch's validation.
 
     Attributes:
-        history: A row for each epoch so far.
+        history: The rows so far.
+        ended: How many epochs are over.
     """
 
     def __init__(
@@ -46,14 +49,16 @@ class Epochs:
         *,
         steps: int | None = None,
         every: int | None = None,
+        valid_every: int | None = None,
         save: bool = True,
         log: Literal["step", "epoch"] = "step",
     ) -> None:
-        require_count(count=count, steps=steps, every=every)
+        require_count(count=count, steps=steps, every=every, valid_every=valid_every)
         if steps and every:
             raise ConfigError("an epoch's length is given by steps or by every, not by both")
         self.count, self.save, self.log = count, save, log
-        self._steps, self._every = steps, every
+        self._steps, self._every, self._valid_every = steps, every, valid_every
+        self.ended = self.comparable_after = 0
         self.history: list[Row] = []
         self.position = Position()  # in the data, after the last step
         self._packed = history.PackedRows()
@@ -64,12 +69,26 @@ class Epochs:
 
     def start(self) -> None:
         """Begin an epoch."""
-        self._tally, self._taken, self._seconds, self._clock = Tally(), 0, 0.0, time.monotonic()
+        self._taken = 0
+        self._start_row()
+
+    def start_clock(self) -> None:
+        """The time that the run took to start is no part of a row's."""
+        self._clock = time.monotonic()
+
+    def _start_row(self) -> None:
+        self._tally, self._seconds, self._clock = Tally(), 0.0, time.monotonic()
         self._skipped: Tensor | int = 0
+        self._tallied: set[str] | None = None  # in a row that an earlier start began, its metrics
+
+    def end_row(self, *, ends_epoch: bool) -> None:
+        self.ended, self._taken = (self.ended + 1, 0) if ends_epoch else (self.ended, self._taken)
+        self._start_row()
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "history": self._packed.pack(self.history),
+            "ended": self.ended,
             "position": self.position,
             "tally": self._tally.state_dict(),
             "taken": self._taken,
@@ -81,39 +100,55 @@ class Epochs:
         self.history, self.position = history.unpack(saved["history"]), Position(*saved["position"])
         self._packed, self._tally, self._clock = history.PackedRows(), Tally(saved["tally"]), time.monotonic()
         self._taken, self._skipped, self._seconds = saved["taken"], saved["skipped"], saved["seconds"]
+        self.ended = saved.get("ended", len(self.history))
+        self._tallied = saved["tally"] and _metric_names(saved["tally"])
 
     def seconds(self) -> float:
-        """The time of this epoch so far, over all starts of the run."""
+        """The time of this row so far, over all starts of the run."""
         return self._seconds + time.monotonic() - self._clock
 
     def add(self, logs: Any, item: Item) -> None:
         """Take in one step."""
         self._last = logs = _numbers(logs)
-        self._tally.add(_sums(logs), logs.get("nonfinite"))
+        self._tally.add(self._of_this_row(_sums(logs)), logs.get("nonfinite"))
         self._taken, self._skipped = self._taken + 1, self._skipped + logs.get("nonfinite", 0)
         self.position = item.after._replace(mark=None)
 
     def after_scan(self, step: int, logs: Any) -> None:
         """Take in the stacked logs of many steps."""
-        self._tally.add_stacked(logs["sums"], nonfinite := logs["nonfinite"])
+        self._tally.add_stacked(self._of_this_row(logs["sums"]), nonfinite := logs["nonfinite"])
         self._taken, self._skipped = self._taken + len(nonfinite), self._skipped + nonfinite.sum()
         self.position = self.position._replace(done=self.position.done + len(nonfinite))
 
+    def _of_this_row(self, sums: Loss) -> Loss:
+        """A metric that a resumed run has gained has missed the row's first steps, and waits for the next."""
+        if self._tallied is None:
+            return sums
+        return sums._replace(metrics={k: x for k, x in (sums.metrics or {}).items() if k in self._tallied})
+
     def steps_to_scan(self, done: int) -> float:
-        """How many steps may be scanned. An epoch's first and last are always single steps."""
+        """How many steps may be scanned. A row's first and last are always single steps."""
         left = self._every - done % self._every if self._every else (self._steps or math.inf) - self._taken
+        left = min(left, -done % self._valid_every) if self._valid_every else left
         return left - 1 if self._taken else 0
+
+    def validates(self, step: int, *, ends_epoch: bool, is_last: bool) -> bool:
+        if self._valid_every is None:
+            return ends_epoch
+        return is_last or step % self._valid_every == 0 or (ends_epoch and self.ended + 1 == self.count)
 
     def is_over(self, step: int, item: Item) -> bool:
         """Ask it after the hooks have seen the step, since it may read the next batch."""
-        if self._steps or self._every:
-            return step % self._every == 0 if self._every else self._taken == self._steps
+        if self._every:
+            return step % self._every == 0
+        if self._steps:
+            return self._taken >= self._steps
         if over := item.ends_epoch():
             self.position = Position(item.after.epoch + 1)
         return over
 
     def row(self, step: int) -> Row:
-        """That of the epoch so far."""
+        """That of the steps since the last one."""
         values = self._tally.values()
         if taken := [name for name in _ROWS_OWN if name in values]:
             raise ConfigError(f"a metric cannot be called {taken[0]!r}: the history has that itself")
@@ -123,13 +158,19 @@ class Epochs:
             values["learning_rate"] = float(self._last["learning_rate"])
         if self._skipped:
             values["nonfinite"] = int(self._skipped)
-        return {"epoch": len(self.history) + 1, "step": step, "time": self.seconds(), **values}
+        return {"epoch": self.ended + 1, "step": step, "time": self.seconds(), **values}
 
     def add_values(self, values: Mapping[str, float]) -> None:
         """Add to the newest row, before the columns that always come last."""
         row = self.history[-1]
         last: Row = {name: row.pop(name) for name in ("learning_rate", "nonfinite") if name in row}
         row.update({**values, **last, "time": self.seconds()})
+
+
+def _metric_names(tally: dict[str, Any]) -> set[str]:
+    """Of a `Tally.state_dict`. A name may have dots, so each beginning of a path may be one."""
+    paths = [path.split(".")[1:] for path in tally["sums"]]
+    return {*tally["collected"], *(".".join(x[:n]) for x in paths for n in range(1, len(x) + 1))}
 
 
 def _numbers(logs: Any) -> dict[str, Any]:
@@ -159,13 +200,14 @@ def _sums(logs: dict[str, Any]) -> Loss:
 
 
 def validation(measure: Callable[[Tree, int], Mapping[str, float]]) -> Hook:
-    """After each epoch, add `measure(state, epoch)` to its row, with "val_" before each name.
+    """Add `measure(state, epoch)` to the history, with "val_" before each name.
 
-    Put it before the hooks that watch those values.
+    It measures after each epoch, or as `Epochs(valid_every=...)` says. Put it before the hooks that watch
+    those values.
     """
 
     def hook(event: Event) -> Values | None:
-        if not isinstance(event, EpochEnd) or event.phase != "train":
+        if not isinstance(event, NewRow) or event.phase != "train" or not event.validates:
             return None
         return Values({f"val_{name}": float(x) for name, x in measure(event.state, event.epoch).items()})
 
@@ -173,18 +215,19 @@ def validation(measure: Callable[[Tree, int], Mapping[str, float]]) -> Hook:
 
 
 class Best:
-    """Finds the epoch with the best `monitor`. Its checkpoint is saved, and is never removed for its age.
+    """Finds the row with the best `monitor`. Its checkpoint is saved, and is never removed for its age.
 
     NaN is never the best. Put it after the hooks that change the state.
 
     Args:
         mode: "min" or "max", for a `monitor` that is not built in.
-        ties: Which of the epochs with equal scores is the best.
+        ties: Which of the rows with equal scores is the best.
         in_memory: Also keep a copy of its `state`. After a resume, only the checkpoint has it.
 
     Attributes:
-        step: The best epoch's last step, or `None` if there is none yet.
+        step: The best row's step, or `None` if there is none yet.
         score: Its value of `monitor`.
+        after: Rows up to this step do not compete.
     """
 
     def __init__(
@@ -200,18 +243,20 @@ class Best:
         self.step: int | None = None
         self.score = self._sign * math.inf
         self.state: Tree = None
+        self.after = 0
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, RunStart) and event.phase == "train" and self.step is None:
-            self._consider(event.history)
-        elif isinstance(event, EpochEnd) and event.phase == "train":
+            self._consider([row for row in event.history if self.monitor in row and row["step"] > self.after])
+        elif scores.has_score(event, self.monitor):
             is_best = self._consider([event.values])
             if is_best and self._in_memory:
                 self.state = tree.copy(event.state)  # the step may donate
 
     def _consider(self, rows: Sequence[Row]) -> bool:
         before = self.step
-        for row, score in zip(rows, scores.scores(rows, self.monitor), strict=True):
+        for row in rows:
+            score = row[self.monitor]
             if self._sign * score < self._sign * self.score or (self._ties == "last" and score == self.score):
                 self.step, self.score, self.state = int(row["step"]), score, None
         return self.step != before

@@ -47,11 +47,20 @@ class BatchEnd(Event):
 
 
 @dataclass(frozen=True)
-class EpochEnd(Event):
+class NewRow(Event):
+    """The history gains a row: at an `EpochEnd` and, with `valid_every`, at a validation inside an epoch."""
+
     epoch: int
     values: Row  # in training, the history's new row
     history: Sequence[Row] = ()  # in training, with that row
     state: Tree = None
+    validates: bool = True  # with `valid_every`, an epoch may end between two validations
+    comparable_after: int = 0  # up to this step, the scores are those of a parent with other data
+
+
+@dataclass(frozen=True)
+class EpochEnd(NewRow):
+    pass
 
 
 @dataclass(frozen=True)
@@ -62,15 +71,15 @@ class RunEnd(Event):
 
 @dataclass(frozen=True)
 class Stop:
-    """Ends training, in answer to its `BatchEnd` or `EpochEnd`. The epoch is closed and validated first."""
+    """Ends training, in answer to its `BatchEnd` or `NewRow`. After a batch, the epoch is closed first."""
 
 
 class Values(dict[str, float]):
-    """Numbers for the history's new row, in answer to training's `EpochEnd`. Later hooks see them there."""
+    """Numbers for the history's new row, in answer to training's `NewRow`. Later hooks see them there."""
 
 
 Hook: TypeAlias = Callable[[Event], Stop | Values | TrainState | None]
-"""In answer to training's `BatchEnd` or `EpochEnd`, a hook may also return the state to go on from."""
+"""In answer to training's `BatchEnd` or `NewRow`, a hook may also return the state to go on from."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +90,11 @@ class PerEpoch:
 
     def __call__(self, event: Event) -> Stop | Values | TrainState | None:
         return None if isinstance(event, (BatchStart, BatchEnd)) else self.hook(event)
+
+
+def precedes_steps(event: Event) -> bool:
+    """Whether training is about to go on from the newest row of the history."""
+    return event.phase == "train" and type(event) in (EpochStart, NewRow)
 
 
 def notify(hooks: Iterable[Hook], event: Event) -> None:

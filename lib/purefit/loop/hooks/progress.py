@@ -13,7 +13,7 @@ from torch import Tensor
 
 from purefit import distributed
 from purefit._internal.text import printable
-from purefit.loop.hooks.events import BatchEnd, EpochEnd, Event
+from purefit.loop.hooks.events import BatchEnd, Event, NewRow
 from purefit.metrics import Meter
 
 
@@ -69,10 +69,10 @@ class Progress:
         self._console.print(printable(line), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def hook(self, event: Event) -> None:
-        """The display as a hook, with a line for each epoch."""
+        """The display as a hook, with a line for each row of the history."""
         if isinstance(event, BatchEnd) and event.phase != "valid":
             self.update(event.step, event.logs if isinstance(event.logs, dict) else {})
-        elif isinstance(event, EpochEnd) and event.phase != "valid" and event.values:
+        elif isinstance(event, NewRow) and event.phase != "valid" and event.values:
             shown = {name: f"{x:,}" if isinstance(x, int) else f"{x:.4g}" for name, x in event.values.items()}
             self.say("  ".join(f"{name} {text}" for name, text in shown.items()))
 

@@ -3,11 +3,11 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeGuard
 
 from purefit import optim
 from purefit.errors import ConfigError, require_positive
-from purefit.loop.hooks.events import EpochEnd, Event, Hook, PerEpoch, Row, Stop
+from purefit.loop.hooks.events import Event, Hook, NewRow, PerEpoch, Stop
 from purefit.step import TrainState
 
 Mode: TypeAlias = Literal["min", "max"]
@@ -17,19 +17,27 @@ def direction(monitor: str, mode: Mode | None) -> Mode:
     """Whether less or more of `monitor` is better. Only the names of built-in scores need no `mode`."""
     if mode in ("min", "max"):
         return mode
-    if mode is None and re.fullmatch(r"(val_)?(loss|mse|mae|l1|perplexity)", monitor):
+    if mode is None and re.fullmatch(r"(val_(.+/)?)?(loss|mse|mae|l1|perplexity)", monitor):
         return "min"
     if mode is None and re.fullmatch(
-        r"(val_)?((bin(ary)?_)?(acc(uracy)?|precision|recall|f[\d.]+)|top_?\d+)", monitor
+        r"(val_(.+/)?)?((bin(ary)?_)?(acc(uracy)?|precision|recall|f[\d.]+)|top_?\d+)", monitor
     ):
         return "max"
     raise ConfigError(f"say whether {monitor!r} should fall or rise, with mode='min' or mode='max'")
 
 
-def scores(history: Sequence[Row], monitor: str) -> list[float]:
-    if history and monitor not in history[-1]:
-        raise ConfigError(f"there is no {monitor!r} to watch; the history has {', '.join(history[-1])}")
-    return [row.get(monitor, math.nan) for row in history]
+def has_score(event: Event, monitor: str) -> TypeGuard[NewRow]:
+    """Whether `event` brings a new value of `monitor`. Only a row that is not validated may lack it."""
+    if not isinstance(event, NewRow) or event.phase != "train":
+        return False
+    if event.validates and monitor not in event.values:
+        raise ConfigError(f"there is no {monitor!r} to watch; the history has {', '.join(event.values)}")
+    return monitor in event.values
+
+
+def _scores(event: NewRow, monitor: str) -> list[float]:
+    after = event.comparable_after
+    return [row[monitor] for row in event.history if monitor in row and (not after or row["step"] > after)]
 
 
 def best_index(values: Sequence[float], mode: Mode, min_delta: float = 0.0) -> int | None:
@@ -44,15 +52,15 @@ def best_index(values: Sequence[float], mode: Mode, min_delta: float = 0.0) -> i
 def early_stopping(
     monitor: str = "val_loss", patience: int = 3, *, min_delta: float = 0.0, mode: Mode | None = None
 ) -> Hook:
-    """Stop after `patience` epochs in a row in which `monitor` gained no more than `min_delta`."""
+    """Stop after `patience` values of `monitor` in a row that gained no more than `min_delta`."""
     require_positive(patience=patience)
     better = direction(monitor, mode)
 
     def hook(event: Event) -> Stop | None:
-        if not isinstance(event, EpochEnd) or event.phase != "train":
+        if not has_score(event, monitor):
             return None
-        best = best_index(scores(event.history, monitor), better, abs(min_delta))
-        return Stop() if len(event.history) - (0 if best is None else best + 1) >= patience else None
+        best = best_index(seen := _scores(event, monitor), better, abs(min_delta))
+        return Stop() if len(seen) - (0 if best is None else best + 1) >= patience else None
 
     return PerEpoch(hook)
 
@@ -63,9 +71,9 @@ def reduce_on_plateau(monitor: str = "val_loss", *, mode: Mode | None = None, **
     optim.reduce_on_plateau([], mode=better, **options)  # refuses bad options now
 
     def hook(event: Event) -> TrainState | None:
-        if not isinstance(event, EpochEnd) or event.state is None:
+        if not has_score(event, monitor):
             return None
-        seen = scores(event.history, monitor)
+        seen = _scores(event, monitor)
         before, now = (optim.reduce_on_plateau(part, mode=better, **options) for part in (seen[:-1], seen))
         if now == before:
             return None

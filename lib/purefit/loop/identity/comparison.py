@@ -66,7 +66,7 @@ class Identity:
                 f"{folder / run_folder.RECORD} is damaged. To go on without comparing what the run computes, "
                 'remove its section "probe"'
             )
-        self._changes = run_folder.differences(record["train"], self._train) if record else []
+        self._changes = descriptions.changes(record["train"], self._train) if record else []
         self.other_weights: list[str] = []
         self.run_seconds = 0.0
         self._unprobed = False
@@ -74,6 +74,8 @@ class Identity:
 
     def refusal(self, reasons: list[str]) -> RunFolderError:
         error = run_folder.another_run(self._folder, reasons)
+        if self._record and "fit" in (self._record["train"].get("config") or ()):
+            error.add_note("To go on from it with other settings, pass it as resume=, with a new run_dir.")
         if self._is_trained:
             # A notebook cell that runs twice passes the state that its own loop has left behind.
             error.add_note("This state has been trained already. To resume, pass the run's first state.")
@@ -87,7 +89,7 @@ class Identity:
         distributed.on_main(check)
 
     def _named_changes(self) -> list[str]:
-        return [str(change) for change in self._changes if not descriptions.is_free(change.path)]
+        return list(map(str, self._changes))
 
     def restored(self, saved: Checkpoint) -> Tree:
         """The saved state, unless a setting, the state's form or a schedule so far shows another run."""
@@ -115,14 +117,19 @@ class Identity:
                 f"pf.optim.join can. {run_folder.WAYS_ON}"
             ) from None
 
-    def compare(self, probe: Probe | None, batch: Callable[[], Any], saved: Checkpoint | None) -> None:
-        """Refuse a start that computes something else than the run in `saved`. `batch` gives the first."""
+    def compare(
+        self, probe: Probe | None, batch: Callable[[], Any], saved: Checkpoint | None, traded: int | None
+    ) -> None:
+        """Refuse a start that computes something else than the run in `saved`. `batch` gives the first.
+
+        `traded` is this start's number of micro-batches, if the run began with another.
+        """
         known, self._unprobed = False, probe is None
         if probe is not None:
             self._compare_first_state(saved)
             seconds = math.inf
             if any(map(trial_states.is_float, tree.leaves(self._state))):
-                known, seconds = self._compare_trials(probe.step, batch())
+                known, seconds = self._compare_trials(probe.step, batch(), traded)
             self._compare_contents(probe, 0 if seconds == math.inf else seconds)
         if not known:  # the names of the layers are then all that there is to go by
             self._refuse_on_main(self._named_changes)
@@ -159,36 +166,47 @@ class Identity:
         self._refuse_on_main(find)
         self.other_weights = distributed.on_main(lambda: self.other_weights)
 
-    def _compare_trials(self, step: Step, batch: Any) -> tuple[bool, float]:
+    def _compare_trials(self, step: Step, batch: Any, traded: int | None) -> tuple[bool, float]:
         """Whether the step is now known to compute the same, and how long it takes."""
         kinds = self._probe.setdefault("drawn", trial_states.plan(self._state))
-        trying, by_ranks = trials.Trials(step, self._state, batch, kinds), dict(self._probe.get("trials", {}))
-        # Dropout's masks and BatchNorm's statistics depend on the number of ranks, so each has its own
-        # trials.
-        if (before := by_ranks.get(ranks := str(distributed.world().size))) is None:
+        trying, recorded = trials.Trials(step, self._state, batch, kinds), self._probe.get("trials", {})
+        # Dropout's masks and BatchNorm's statistics depend on the number of ranks and of micro-batches, so
+        # each has its own trials.
+        ranks = str(distributed.world().size)
+        before = recorded.get(key := f"{ranks}x{traded}" if traded else ranks)
+        known = before is not None and self._require_same(trying, before, data.fingerprint(batch))
+        if before is None and (others := [x for name, x in recorded.items() if name.split("x")[0] == ranks]):
+            results = trials.of_one_example(others[0]["results"])
+            self._require_same(trying, {**others[0], "results": results, "outcomes": None}, None)
+        if before is None or descriptions.gains_metrics(self._record["train"], self._train):
             now = {
                 "environment": _digest(self._environment),
                 "batch": data.fingerprint(batch),
                 "results": trying.first(),
                 "outcomes": trying.outcomes.kinds(),
             }
-            self._probe["trials"] = {**by_ranks, ranks: now}
-            return False, trying.seconds
+            self._probe["trials"] = {**recorded, key: now}
+        return known, trying.seconds
+
+    def _require_same(self, trying: trials.Trials, before: dict[str, Any], batch: str | None) -> bool:
+        """Refuse other results than `before`, on the batch with this fingerprint. Gives whether any count."""
         alike = distributed.on_main(functools.partial(self._is_alike, before))
         # A trial shows nothing if it begins from weights that are not drawn, and are not the recorded ones.
         undrawn = {
-            name: self.other_weights if name == "own" else set(self.other_weights) - kinds.keys()
+            name: self.other_weights
+            if name == "own"
+            else set(self.other_weights) - self._probe["drawn"].keys()
             for name in before["results"]
         }
         names = [name for name, differing in undrawn.items() if not differing]
         for name in names:
             if effect := trying.effect(name, before["results"][name], before["outcomes"] if alike else None):
                 cause = "the model, the loss or the optimizer computes something else"
-                cause = cause if before["batch"] == data.fingerprint(batch) else "the first batch differs"
+                cause = cause if batch in (None, before["batch"]) else "the first batch differs"
                 named = self._named_changes()
                 advice = "" if named else " (to go on after an edit that you mean, pass probe=False once)"
                 raise self.refusal([*named, f"{cause}: in a trial step from fixed weights, {effect}{advice}"])
-        return bool(names), trying.seconds
+        return bool(names)
 
     def _compare_contents(self, probe: Probe, step_seconds: float) -> None:
         self.run_seconds = (probe.steps or 0) * step_seconds
@@ -213,7 +231,7 @@ class Identity:
         computes = [self._train, self._probe.get("first_state"), self._probe.get("trials")]
         return {
             "id": self._record.get("id") if self._record else _digest(computes),
-            "train": self._train,
+            "train": self._train if trains else self._record.get("train", self._train),
             "environment": self._record.get("environment", self._environment),
             "probe": {**self._probe, "checksum": _digest(self._probe)},
         }

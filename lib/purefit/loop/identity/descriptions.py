@@ -6,6 +6,7 @@ that is not known, as for a folder that an earlier release wrote.
 
 import functools
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,11 +19,31 @@ from purefit.checkpoint.run_folder import Change
 from purefit.metrics import MetricSpecs
 
 _IN_WORDS = ("config.fit.model", "config.fit.optimizer", "config.fit.loss")
+# A run may go on with other values of these. The seed and the batch size are compared by what they decide.
+_FREE = ("config.fit.compile", "config.fit.valid_every", "config.fit.seed", "config.fit.batch_size")
 
 
-def is_free(path: str) -> bool:
-    """Whether a run may go on with another value of this recorded setting."""
-    return path == "config.fit.compile"
+def changes(recorded: dict[str, Any], now: dict[str, Any]) -> list[Change]:
+    """The settings that differ, but for free ones and for metrics that are gained."""
+    lost = {owner for owner, _ in _metrics(recorded) - _metrics(now)}
+    return [
+        change
+        for change in run_folder.differences(recorded, now)
+        if change.path not in _FREE and _metrics_owner(change.path) in (None, *lost)
+    ]
+
+
+def gains_metrics(recorded: dict[str, Any], now: dict[str, Any]) -> bool:
+    return _metrics(recorded) < _metrics(now)
+
+
+def _metrics_owner(path: str) -> str | None:
+    """For a metric's name, the path of the `fit` or the validation set that has it."""
+    return found[1] if (found := re.fullmatch(r"(config\.fit(\.valid.*)?)\.metrics\.\d+", path)) else None
+
+
+def _metrics(settings: dict[str, Any]) -> set[tuple[str, str]]:
+    return {(owner, name) for path, name in tree.flatten(settings).items() if (owner := _metrics_owner(path))}
 
 
 def decides(change: Change, changes: list[Change], settings: dict[str, Any]) -> bool:
@@ -32,7 +53,7 @@ def decides(change: Change, changes: list[Change], settings: dict[str, Any]) -> 
     some batches only, as `ignore_index` or a class's weight does.
     """
     if not change.path.startswith(_IN_WORDS):
-        return not is_free(change.path)
+        return True
     owner, found, name = change.path.rpartition(f".{run_folder.WHERE_KNOWN}.")
     if not found:
         same_loss = not any(one.path in ("config.fit.loss.0", "config.fit.loss.class") for one in changes)
@@ -51,9 +72,12 @@ def describe_fit(model: Any, optimizer: Any, loss: Any, specs: MetricSpecs) -> d
     return {
         "model": {name or "(whole)": _layer(layer) for name, layer in layers.items()},
         "optimizer": _choices(optimizer),
-        "loss": _describe(loss),
-        "metrics": list(metrics.resolve(specs)),
+        **describe_criterion(loss, specs),
     }
+
+
+def describe_criterion(loss: Any, specs: MetricSpecs) -> dict[str, Any]:
+    return {"loss": _describe(loss), "metrics": list(metrics.resolve(specs))}
 
 
 def _choices(optimizer: Any) -> list[str]:

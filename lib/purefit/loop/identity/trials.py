@@ -23,6 +23,7 @@ from purefit.tree import Tree
 Summary: TypeAlias = dict[str, str]  # by path: a sketch, then how far rounding moves it
 
 _LOGS = "logs."
+EXAMPLE = "first_example"  # under this name, a step may log what no way of cutting its batch changes
 _LEAST = 1e-6  # the relative difference that rounding in float32 can always make
 _COARSE = 1e-3  # rounding of this relative size comes from a format such as bf16
 # Rounding can carry a ReLU's input across zero, which changes the gradients below it by this much at most.
@@ -124,6 +125,15 @@ class Trials:
         if failed or not any(result.values.any() for result in results.values()):
             return None
         return results | {path: _Result(sketch.of(x), 0.0) for path, x in logs.items()}
+
+
+def of_one_example(results: dict[str, Summary]) -> dict[str, Summary]:
+    """The part of the trials that holds for any batch size."""
+    parts = {
+        name: {path: x for path, x in summary.items() if path.startswith(_LOGS + EXAMPLE)}
+        for name, summary in results.items()
+    }
+    return {name: part for name, part in parts.items() if part}
 
 
 def _floats(node: Tree) -> dict[str, Tensor]:
