@@ -12,7 +12,7 @@ import torch
 from purefit import distributed, tree
 from purefit._internal import files
 from purefit.errors import ConfigError, import_extra, require_positive
-from purefit.loop.hooks.events import BatchEnd, EpochEnd, Event, Hook, PerEpoch, Row, RunEnd, RunStart
+from purefit.loop.hooks.events import BatchEnd, Event, Hook, NewRow, PerEpoch, Row, RunEnd, RunStart
 from purefit.tree import Tree
 
 
@@ -28,11 +28,8 @@ def _keeping(path: Path, write: Callable[[Sequence[Row], int], None], *, at_end:
             return
         if isinstance(event, RunStart):
             path.parent.mkdir(parents=True, exist_ok=True)
-        if (
-            isinstance(event, (RunStart, EpochEnd, RunEnd) if at_end else (RunStart, EpochEnd))
-            and event.history
-        ):
-            write(event.history, len(event.history) - 1 if isinstance(event, EpochEnd) else 0)
+        if isinstance(event, (RunStart, NewRow, RunEnd) if at_end else (RunStart, NewRow)) and event.history:
+            write(event.history, len(event.history) - 1 if isinstance(event, NewRow) else 0)
 
     return PerEpoch(hook)
 
@@ -69,7 +66,8 @@ def plot_history(history: Sequence[Row]) -> Any:
         raise ConfigError("the history has nothing to plot")
     width, height = min(3, len(names)), -(-len(names) // 3)
     figure = import_extra("matplotlib.figure", "plot").Figure((4 * width, 3 * height), layout="constrained")
-    clock = "epoch" if "epoch" in history[0] else "step"
+    by_epoch = "epoch" in history[0] and len({row.get("epoch") for row in history}) == len(history)
+    clock = "epoch" if by_epoch else "step"
     for number, name in enumerate(names, 1):
         axes = figure.add_subplot(height, width, number)
         for column, label in ((name, "training"), (f"val_{name}", "validation")):
@@ -156,7 +154,7 @@ def tensorboard(folder: str | PathLike[str], *, gradients_every: int | None = No
         if isinstance(event, RunStart) and distributed.is_main():
             # What a killed run logged after its last checkpoint is hidden, since it will be logged again.
             writers[:] = [summary_writer(str(folder), purge_step=event.step + 1)]
-        elif isinstance(event, EpochEnd):
+        elif isinstance(event, NewRow):
             write(int(event.values["step"]), {k: x for k, x in event.values.items() if k != "step"})
         elif isinstance(event, RunEnd) and writers:
             writers.pop().close()
