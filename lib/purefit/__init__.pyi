@@ -46,8 +46,10 @@ from .errors import WrongTypeError as WrongTypeError
 from .fit.evaluation import evaluate as evaluate
 from .fit.evaluation import predict as predict
 from .fit.evaluation import predictions as predictions
+from .fit.loading import load_run as load_run
 from .fit.result import Run as Run
 from .fit.training import fit as fit
+from .fit.validating import Valid as Valid
 from .gradients import accumulate as accumulate
 from .gradients import gradient as gradient
 from .loop.hooks.progress import Progress as Progress
