@@ -181,3 +181,13 @@ def test_a_file_that_cannot_be_shared_is_written_again(fit, fault, tmp_path, mon
     run = fit(with_backbone(), run_dir=tmp_path, hooks=[hook], monitor="step", mode="max")
     assert_identical(pf.checkpoint.restore(tmp_path, run.state, 9), run.state)
     assert (tmp_path / "step-00000009" / "frozen.safetensors").stat().st_nlink == 1
+
+
+def test_a_fork_that_validates_by_steps_keeps_the_best_state_off_its_own(fit, tmp_path):
+    whole = fit(large=False, valid_every=2)
+    assert whole.best_state.step == 2
+    assert_close(fit(valid_every=2).best_state, whole.best_state)
+    fit(valid_every=2, epochs=2, run_dir=tmp_path / "parent")
+    for folder in (None, tmp_path / "fork"):
+        fork = fit(valid_every=2, resume=tmp_path / "parent", run_dir=folder)
+        assert_close((fork.state, fork.best_state), (whole.state, whole.best_state))

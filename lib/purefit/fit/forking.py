@@ -105,7 +105,7 @@ class Continuation:
             "comparable_after": comparable_after,
             "best_step": self._take_best(parent, comparable_after),
         }
-        first_settings = next(iter(before.get("optimizer", ())), {})
+        first_settings: dict[str, Any] = next(iter(before.get("optimizer", ())), {})
         new_seed = fit.get("seed", self.described["seed"]) != self.described["seed"]
         stored, source = [parent.checkpoint.leaves], str(parent.checkpoint.folder)
 

@@ -68,7 +68,7 @@ def _has_names(valid: Any, data: Any) -> bool:
     """A dict can also be the columns of one set: if training has those, or if it holds a bare array."""
     if not isinstance(valid, Mapping):
         return False
-    if any(isinstance(x, Valid) for x in valid.values()) or hasattr(data, "dtype"):
+    if any(isinstance(x, Valid) for x in valid.values()) or hasattr(data, "__array__"):
         return True
     has_trainings_keys = isinstance(data, Mapping) and data.keys() == valid.keys()
     return not (has_trainings_keys or any(hasattr(x, "dtype") for x in valid.values()))

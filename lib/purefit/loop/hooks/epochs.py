@@ -79,7 +79,8 @@ class Epochs:
     def _start_row(self) -> None:
         self._tally, self._seconds, self._clock = Tally(), 0.0, time.monotonic()
         self._skipped: Tensor | int = 0
-        self._tallied: set[str] | None = None  # in a row that an earlier start began, its metrics
+        self._metrics: list[str] | None = None  # the names of the row's, from its first step on
+        self._is_resumed = False  # an earlier start began the row
 
     def end_row(self, *, ends_epoch: bool) -> None:
         self.ended, self._taken = (self.ended + 1, 0) if ends_epoch else (self.ended, self._taken)
@@ -91,6 +92,7 @@ class Epochs:
             "ended": self.ended,
             "position": self.position,
             "tally": self._tally.state_dict(),
+            "metrics": self._metrics,
             "taken": self._taken,
             "skipped": int(self._skipped),
             "seconds": self.seconds(),
@@ -101,7 +103,8 @@ class Epochs:
         self._packed, self._tally, self._clock = history.PackedRows(), Tally(saved["tally"]), time.monotonic()
         self._taken, self._skipped, self._seconds = saved["taken"], saved["skipped"], saved["seconds"]
         self.ended = saved.get("ended", len(self.history))
-        self._tallied = saved["tally"] and _metric_names(saved["tally"])
+        self._metrics = saved.get("metrics")
+        self._is_resumed = self._metrics is not None
 
     def seconds(self) -> float:
         """The time of this row so far, over all starts of the run."""
@@ -122,9 +125,10 @@ class Epochs:
 
     def _of_this_row(self, sums: Loss) -> Loss:
         """A metric that a resumed run has gained has missed the row's first steps, and waits for the next."""
-        if self._tallied is None:
+        names = self._metrics = list(sums.metrics or ()) if self._metrics is None else self._metrics
+        if not self._is_resumed:
             return sums
-        return sums._replace(metrics={k: x for k, x in (sums.metrics or {}).items() if k in self._tallied})
+        return sums._replace(metrics={name: x for name, x in (sums.metrics or {}).items() if name in names})
 
     def steps_to_scan(self, done: int) -> float:
         """How many steps may be scanned. A row's first and last are always single steps."""
@@ -165,12 +169,6 @@ class Epochs:
         row = self.history[-1]
         last: Row = {name: row.pop(name) for name in ("learning_rate", "nonfinite") if name in row}
         row.update({**values, **last, "time": self.seconds()})
-
-
-def _metric_names(tally: dict[str, Any]) -> set[str]:
-    """Of a `Tally.state_dict`. A name may have dots, so each beginning of a path may be one."""
-    paths = [path.split(".")[1:] for path in tally["sums"]]
-    return {*tally["collected"], *(".".join(x[:n]) for x in paths for n in range(1, len(x) + 1))}
 
 
 def _numbers(logs: Any) -> dict[str, Any]:
