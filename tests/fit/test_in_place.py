@@ -183,7 +183,7 @@ def test_a_file_that_cannot_be_shared_is_written_again(fit, fault, tmp_path, mon
     assert (tmp_path / "step-00000009" / "frozen.safetensors").stat().st_nlink == 1
 
 
-def test_a_fork_that_validates_by_steps_keeps_the_best_state_off_its_own(fit, tmp_path):
+def test_validation_by_steps_and_a_fork_keep_the_best_state(fit, tmp_path):
     whole = fit(large=False, valid_every=2)
     assert whole.best_state.step == 2
     assert_close(fit(valid_every=2).best_state, whole.best_state)

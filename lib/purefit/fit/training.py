@@ -126,7 +126,7 @@ def fit(
     if valid_every and not (sets or hooks):
         raise ConfigError("valid_every needs data to validate on: pass valid")
     monitor = monitor or validating.first_loss(sets) or (None if loss is None else "loss")
-    mode = scores.direction(monitor or "loss", mode)
+    mode, average = scores.direction(monitor or "loss", mode), validating.watches_average(sets, monitor)
     described = describe_fit(model, optimizer, loss, metrics)
     described |= {
         "precision": precision,
@@ -134,7 +134,7 @@ def fit(
         "monitor": monitor,
         "mode": mode,
         "valid_every": valid_every,
-        "average": validating.watches_average(sets, monitor) or None,
+        "average": average or None,  # a record of an earlier release has no value here
     }
 
     # The step and its first state.
@@ -243,15 +243,13 @@ def fit(
         raise RunFolderError(
             f"the run in {run_dir} has had {had} epochs, more than {epochs}. {run_folder.WAYS_ON}"
         )
-    best_state, trained = (
-        best_leaves(best, run_dir),
-        model.replace(params=state.params, buffers=state.buffers),
-    )
+    best_state = best_leaves(best, run_dir)
     if restore_best and best_state is None:
         raise ConfigError(f"there is no best state to restore: {monitor} was never a number, or it is lost")
-    if restore_best or described["average"]:
+    trained = model.replace(params=state.params, buffers=state.buffers)
+    if restore_best or average:
         chosen = best_state if restore_best and best_state else tree.flatten(state)
-        trained = leaves.into_model(trained, chosen, "the run's state", average=bool(described["average"]))
+        trained = leaves.into_model(trained, chosen, "the run's state", average=average)
     resume_state = ResumeState(epoch_hook, source.per_epoch, settings, best.step if best else None)
     if display is not None:
         display.say(result.whereabouts(trained, run_dir))
