@@ -167,3 +167,12 @@ def test_mistakes_are_refused_and_change_nothing(parent, tmp_path):
             run(folder, **options)
     for folder, files in zip((parent, other, fork), before, strict=True):
         assert {x: y for x, y in contents(folder).items() if x.name != ".lock"}.items() <= files.items()
+
+
+@pytest.mark.parametrize("edit", [('"step"', '"stop"'), ('"micro_batches": null', '"micro_batches": "2"')])
+def test_a_damaged_record_is_named(parent, tmp_path, edit):
+    run(fork := tmp_path / "fork", resume=parent, epochs=3)
+    (fork / "run.json").write_text((fork / "run.json").read_text().replace(*edit))
+    for read in (lambda: run(fork, resume=parent), lambda: pf.load_run(fork, network(noisy=True))):
+        with pytest.raises(pf.RunFolderError, match=r"run\.json is damaged"):
+            read()

@@ -25,6 +25,14 @@ VERSION = 2
 RECORD, LOCK = "run.json", ".lock"
 LOOP_SECTIONS = ("id", "train", "environment", "probe")
 WHERE_KNOWN = "attributes"  # values under this key are compared only if both runs have them
+_PARENT: dict[str, Any] = {
+    "folder": str,
+    "id": str | None,
+    "step": int,
+    "position": list,
+    "comparable_after": int,
+    "best_step": int | None,
+}
 WAYS_ON = (
     "To start a new run, choose another folder, or delete this run with overwrite=True "
     "(--overwrite for `purefit train`)"
@@ -88,7 +96,18 @@ def read_record(run_dir: Directory) -> dict[str, Any]:
         raise RunFolderError(
             f"{path} has format {written}, and this purefit reads up to {VERSION}; upgrade it"
         )
+    if not _is_usable(record.get("train", {})):
+        raise RunFolderError(f'{path} is damaged in its section "train"')
     return record
+
+
+def _is_usable(settings: Any) -> bool:
+    """Most settings are only compared. These are also acted on."""
+    if not isinstance(settings, dict) or not isinstance(settings.get("micro_batches"), int | None):
+        return False
+    return (parent := settings.get("parent")) is None or (
+        isinstance(parent, dict) and all(isinstance(parent.get(k, ...), kind) for k, kind in _PARENT.items())
+    )
 
 
 def _write_record(run_dir: Directory, record: dict[str, Any]) -> None:

@@ -32,7 +32,11 @@ def figure(histories: Mapping[str, Sequence[Row]]) -> Any:
                 (row["step"], row[name]) for row in rows if isinstance(row.get(name), (float, int, list))
             ]:
                 steps, values = zip(*points, strict=True)
-                style = {"color": f"C{index % 10}", "linestyle": _STYLES[index // 10 % len(_STYLES)]}
+                style: dict[str, Any] = {
+                    "color": f"C{index % 10}",
+                    "linestyle": _STYLES[index // 10 % len(_STYLES)],
+                }
+                style["zorder"] = 2 + 1 / (1 + abs(steps[-1]))  # a fork would hide its parent
                 marker = "." if len(points) < 100 else ""
                 handles[run] = axes.plot(steps, np.array(values, float), marker=marker, **style)[0]
         axes.set_title(printable(name), parse_math=False)

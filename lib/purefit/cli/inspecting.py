@@ -77,7 +77,9 @@ def _results(folder: _Folder) -> dict[str, str]:
     if folder.rows and "epoch" in folder.rows[-1]:
         found["epoch"] = folder.rows[-1]["epoch"]
     if folder.newest is not None and (best := folder.newest.best()).get("step"):
-        found |= {"best_step": best["step"], f"best_{best['monitor'].removeprefix('val_')}": best["score"]}
+        monitor = best["monitor"]
+        name = monitor.removeprefix("val_") if monitor.startswith("val_") else f"training_{monitor}"
+        found |= {"best_step": best["step"], f"best_{name}": best["score"]}
     return {name: _text(x) for name, x in (found | last).items()}
 
 
