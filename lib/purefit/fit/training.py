@@ -30,6 +30,7 @@ from purefit.loop.hooks import scores
 from purefit.loop.hooks.epochs import Best, Epochs
 from purefit.loop.hooks.events import Hook, PerEpoch
 from purefit.loop.hooks.progress import Progress
+from purefit.loop.hooks.schedulers import scheduler_hooks
 from purefit.loop.identity import comparison, trading
 from purefit.loop.identity.comparison import Probe
 from purefit.loop.identity.descriptions import describe_fit
@@ -87,7 +88,7 @@ def fit(
 
     Args:
         model: A module, or a `Model`.
-        optimizer: A name, a dict of a name and options, one of `pf.optim`, or a fresh `torch.optim` instance.
+        optimizer: A name, a dict of options, one of `pf.optim`, a `torch.optim` instance, or its scheduler.
         loss: A criterion for `supervised`, or a loss function `(params, buffers, batch, key, train=True)`.
         data: Arrays or tensors `(x, y)`, a `Dataset`, or batches: a `DataLoader`, a list, any iterable.
         valid: The same kinds, or a `Valid` with settings of its own. Or several of those in a dict, by name.
@@ -173,6 +174,7 @@ def fit(
     plan = CompilePlan(compile, planned, says=progress)
     display = Progress(planned) if progress else None
     watching: list[Hook] = [*hooks, display] if display else list(hooks)
+    watching += scheduler_hooks(optimizer, monitor or "loss", mode)
     if originals is not None:
         watching.append(PerEpoch(originals) if all(isinstance(x, PerEpoch) for x in hooks) else originals)
     interval = valid_every or per_epoch
