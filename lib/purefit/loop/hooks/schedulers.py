@@ -1,10 +1,10 @@
-"""Stepping torch's schedulers after each epoch."""
+"""Stepping torch's schedulers after each epoch or, if they watch a score, after each value of it."""
 
 import functools
 
 from purefit.errors import ConfigError
 from purefit.loop.hooks.events import EpochEnd, Event, Hook, PerEpoch
-from purefit.loop.hooks.scores import Mode, scores
+from purefit.loop.hooks.scores import Mode, has_score
 from purefit.optim import Optimizer
 from purefit.optim.adapter.driving import per_epoch
 from purefit.optim.links import Link
@@ -26,8 +26,12 @@ def scheduler_hooks(optimizer: Optimizer, monitor: str, mode: Mode) -> list[Hook
 
 
 def _step(link: Link, monitor: str | None, event: Event) -> TrainState | None:
-    if not isinstance(event, EpochEnd) or event.phase != "train":
+    if monitor and has_score(event, monitor):
+        score: float | None = event.values[monitor]
+    elif not monitor and isinstance(event, EpochEnd) and event.phase == "train":
+        score = None
+    else:
         return None
-    score, opt_state = scores([event.values], monitor)[0] if monitor else None, event.state.opt_state
+    opt_state = event.state.opt_state
     new = link.update.end_epoch(link.state(opt_state), score)
     return event.state.replace(opt_state=link.with_state(opt_state, new))
