@@ -67,8 +67,29 @@ def test_it_keeps_the_moments_and_takes_the_new_rate_as_an_ordinary_loop_does(tm
     assert_close(fork.model.params, dict(net.state_dict()), 1e-9)
 
 
+def test_it_gains_and_loses_links_as_an_ordinary_loop_does(tmp_path):
+    net, (x, y), clip = network(), points(20), pf.optim.clip_by_global_norm(0.05)
+    longer = pf.optim.chain(clip, pf.optim.adam(0.125, weight_decay=0.5), pf.optim.moving_average(0.5))
+    fit(net, pf.optim.chain(pf.optim.clip_by_value(0.01), ADAM), epochs=2, run_dir=tmp_path)
+    fork = fit(net, longer, epochs=4, resume=tmp_path)
+    optimizer, weights = torch.optim.Adam(net.parameters(), 0.125), []
+    for step in range(4):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(net(x), y).backward()
+        if step < 2:
+            nn.utils.clip_grad_value_(net.parameters(), 0.01)
+        else:
+            nn.utils.clip_grad_norm_(net.parameters(), 0.05)
+            optimizer.param_groups[0]["weight_decay"] = 0.5
+        optimizer.step()
+        weights.append(pf.tree.map(torch.clone, dict(net.state_dict())))
+    assert_close(fork.model.params, weights[-1], 1e-5)
+    assert_close(pf.optim.averaged_params(fork.state.opt_state), pf.tree.average(weights[2:]), 1e-5)
+
+
 CHANGES = {
     "schedule": {"optimizer": pf.optim.adam(pf.optim.cosine(0.1, 20))},
+    "clipping": {"optimizer": pf.optim.chain(pf.optim.clip_by_global_norm(0.1), ADAM)},
     "batch size": {"batch_size": 3},
     "data": {"data": TensorDataset(*points(14, 3)), "valid": (X, Y)},
     "seed": {"seed": 1},

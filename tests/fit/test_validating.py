@@ -228,3 +228,15 @@ def test_a_folder_knows_each_set(tmp_path, other, message):
 def test_mistakes_are_named(options, message):
     with pytest.raises(pf.PurefitError, match=message):
         fit(epochs=2, **options)
+
+
+def test_torchs_plateau_scheduler_counts_validations_and_its_others_count_epochs():
+    def rates(make):
+        scheduler = make(torch.optim.Adam((net := network(noisy=True)).parameters(), 0.125))
+        spec = {"scheduler": scheduler, "interval": "epoch"}
+        run = fit(net, spec, valid=WRONG, valid_every=3, batch_size=4, steps=12)
+        return [row["learning_rate"] / 0.125 for row in run.history]  # at steps 3, 5, 6, 9, 10 and 12
+
+    schedulers = torch.optim.lr_scheduler
+    assert rates(lambda x: schedulers.ReduceLROnPlateau(x, factor=0.5, patience=1)) == [1, 1, 1, 1, 0.5, 0.5]
+    assert rates(lambda x: schedulers.ExponentialLR(x, 0.5)) == [1, 1, 0.5, 0.5, 0.5, 0.25]

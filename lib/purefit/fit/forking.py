@@ -155,11 +155,12 @@ def _carried(fresh: TrainState, stored: dict[str, Any], first: dict[str, Any], s
         state = leaves.into_state(fresh, stored, source)
     except CheckpointError as error:
         raise CheckpointError(
-            f"{error}. To go on, a run needs the same model, frozen weights and kind of optimizer. To start "
-            "a new one from its weights, pass run.module() as the model, and leave resume out"
+            f"{error}. To go on, a run needs the same model, frozen weights and kind of optimizer. It can "
+            "gain a schedule of pf.optim, but neither gain nor lose one of torch's schedulers. To start a "
+            "new run from its weights, pass run.module() as the model, and leave resume out"
         ) from None
     given = leaves.settings(fresh)
-    if not leaves.other_settings(fresh, stored):
+    if not leaves.other_settings(fresh, leaves.relinked(fresh, stored)):
         try:
             state = state.replace(opt_state=optim.continue_schedules(state.opt_state, fresh.opt_state))
         except ConfigError:

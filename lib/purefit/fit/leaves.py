@@ -66,8 +66,40 @@ def other_settings(state: TrainState, leaves: dict[str, Any]) -> set[str]:
     return {path for path in unshared if re.match(r"opt_state\.(.*\.)?(hyper|samples)\.", path)}
 
 
+def _links(leaves: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The leaves of each link of the optimizer, by the link's path and then by the rest of theirs."""
+    paths = sorted({found[1] for path in leaves if (found := re.match(r"(opt_state[.\d]*\.)hyper\.", path))})
+    return {
+        link: {path.removeprefix(link): x for path, x in leaves.items() if path.startswith(link)}
+        for link in paths
+    }
+
+
+def _slots(link: dict[str, Any]) -> set[str]:
+    return {name for name in link if not re.match(r"count$|hyper\.|samples\.", name)}
+
+
+def _kind(link: dict[str, Any]) -> set[str]:
+    return _slots(link) | {name.removesuffix("_scale") for name in link if name.startswith("hyper.")}
+
+
+def relinked(like: TrainState, leaves: dict[str, Any]) -> dict[str, Any]:
+    """`leaves` for a chain that has gained links, or lost some that remember nothing, such as clipping."""
+    old, new = _links(leaves), _links(tree.flatten(like))
+    moved = {path: x for path, x in leaves.items() if not path.startswith(tuple(old))}
+    taken = max((link["count"] for link in old.values() if "count" in link), default=None)
+    for path, link in new.items():
+        if twin := next((name for name, other in old.items() if _kind(other) == _kind(link)), None):
+            link = old.pop(twin)
+        elif taken is not None and not _slots(link):
+            link = {**link, "count": taken}  # its schedules go on from there too
+        moved |= {path + name: x for name, x in link.items()}
+    return leaves if taken is None or any(map(_slots, old.values())) else moved
+
+
 def into_state(like: TrainState, leaves: dict[str, Any], source: str) -> TrainState:
-    """`like` with the values of `leaves`. It keeps a setting that they lack."""
+    """`like` with the values of `leaves`. It keeps a link or a setting that they lack."""
+    leaves = relinked(like, leaves)
     own, unshared = tree.flatten(like), other_settings(like, leaves)
     stored = {path: x for path, x in leaves.items() if path not in unshared}
     return checkpoint.fill(like, stored | {path: own[path] for path in unshared & own.keys()}, source=source)
