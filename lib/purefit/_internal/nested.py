@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import enum
 import threading
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 
+from purefit._internal import frames
 from purefit.errors import DataError
 
 _NAMESPACE = "purefit.batches"
@@ -28,6 +30,7 @@ def map_parts(fn: Callable[..., Any], batch: Any, *others: Any) -> Any:
     """Apply `fn` to each part of `batch`, and to the parts at the same place in `others`.
 
     A part is a tensor, an array, a packed sequence, a sequence of strings, or anything that is no container.
+    A pandas frame or series gives its values as one part, and is not made again.
     """
     if isinstance(batch, Tensor):
         return fn(batch, *others)
@@ -61,12 +64,16 @@ def _learn(part: Any) -> bool:
     if _is_part(part):
         return False
     kind: Any = type(part)
-    if not (issubclass(kind, (Mapping, list, tuple)) or dataclasses.is_dataclass(kind)):
+    if frames.is_pandas(part):
+        methods: Any = (lambda table: ([frames.values_of(table)], None)), (lambda _, values: values[0])
+    elif issubclass(kind, (Mapping, list, tuple)) or dataclasses.is_dataclass(kind):
+        methods = _take_apart, _put_together
+    else:
         _part_types.add(kind)
         return False
     with _registering:
         if optree.register_pytree_node.get(kind, namespace=_NAMESPACE) is None:
-            optree.register_pytree_node(kind, _take_apart, _put_together, namespace=_NAMESPACE)
+            optree.register_pytree_node(kind, *methods, namespace=_NAMESPACE)
     return True
 
 
@@ -108,6 +115,19 @@ def is_text_column(part: Any) -> bool:
     return (
         isinstance(part, (list, tuple)) and len(part) > 0 and all(isinstance(x, (str, bytes)) for x in part)
     )
+
+
+class Column(enum.Enum):
+    """What a batch holds for a data set's column that makes no tensor. Most are left over, and never read."""
+
+    UNSTACKED = "its rows differ in length, or are not numbers"
+
+    @staticmethod
+    def refusal(name: str) -> str:
+        return (
+            f"the column {name!r} makes no tensor: {Column.UNSTACKED.value}. Pass a collator that pads it, "
+            "as in loader={'collate_fn': DataCollatorWithPadding(tokenizer)}"
+        )
 
 
 class WatchedText:

@@ -72,7 +72,7 @@ def epoch_orders(size: int, seed: int) -> Callable[[int], Tensor]:
 def batches(
     data: Tree, batch_size: int, seed: int = 0, *, shuffle: bool = True, drop_last: bool = False
 ) -> Batches:
-    """Batches of the rows of a tree of tensors or arrays, in a new order each epoch.
+    """Batches of the rows of a tree of tensors, arrays or pandas frames, in a new order each epoch.
 
     Which rows make batch `n` depends on `seed` and `n` alone. An epoch's last batch is smaller where the
     size does not divide, which costs a compiled step a second compilation, unless `drop_last` leaves it out.
@@ -82,12 +82,13 @@ def batches(
     """
     if batch_size < 1:
         raise ConfigError(f"batch_size must be at least 1, not {batch_size}")
+    data = nested.map_parts(lambda part: part, data)  # a frame becomes an array once, and not for each batch
     for part in nested.parts(data):
         if part is not None and not (isinstance(part, (list, tuple)) or nested.row_counts(part)):
             raise DataError(
-                f"each part of the data must be a tensor, an array or a list of strings, with one row for "
-                f"each example, but one is the {type(part).__name__} {part!r:.40}. "
-                "Convert tables and lists of numbers with np.asarray"
+                f"each part of the data must be a tensor, an array, a frame or a list of strings, with one "
+                f"row for each example, but one is the {type(part).__name__} {part!r:.40}. "
+                "Convert other tables and lists of numbers with np.asarray, and ask a tokenizer for tensors"
             )
     sizes = [nested.batch_size(part) for part in nested.parts(data) if part is not None]
     if len(set(sizes)) > 1:

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from purefit import distributed
-from purefit.data import indexed, loaders
+from purefit._internal import frames
+from purefit.data import columns, indexed, loaders
 from purefit.data.hashing import fingerprint
 from purefit.data.indexed import Batches
 from purefit.data.source import IndexedSource, Source
@@ -44,9 +45,13 @@ def of_batches(batches: Iterable[Any] | Source, seed: int = 0, *, whole: bool = 
         if whole:
             loaders.refuse_dropping(batches)
     name = type(batches).__name__
-    if hasattr(batches, "__array__") and not isinstance(batches, (Tensor, np.ndarray)):
+    if hasattr(batches, "__array__") and not _is_arrays(batches):
         raise DataError(f"a {name} is not batches: convert it with np.asarray, or wrap it in a Dataset")
-    if not isinstance(batches, Iterable) or isinstance(batches, (str, bytes, Mapping)):
+    if (
+        not isinstance(batches, Iterable)
+        or isinstance(batches, (str, bytes, Mapping))
+        or frames.is_pandas(batches)
+    ):
         raise DataError(
             f"a {name} is not batches: make them from arrays with pf.data.batches, "
             "or from a Dataset with a DataLoader"
@@ -58,7 +63,7 @@ def _is_arrays(data: Any) -> bool:
     is_record = dataclasses.is_dataclass(data) and not (
         hasattr(data, "__getitem__") or hasattr(data, "__iter__")
     )
-    return is_record or isinstance(data, (Tensor, np.ndarray, tuple, Mapping))
+    return is_record or frames.is_pandas(data) or isinstance(data, (Tensor, np.ndarray, tuple, Mapping))
 
 
 def is_dataset(data: Any) -> bool:
@@ -81,8 +86,8 @@ def source(
     """The batches of any data.
 
     Args:
-        data: Examples, as an array or a tensor, a tuple, dict or dataclass of those, or a `Dataset`. Or
-            batches, as a `DataLoader`, a list or any other iterable.
+        data: Examples, as an array, a tensor or a pandas frame, a tuple, dict or dataclass of those, or a
+            `Dataset`. Or batches, as a `DataLoader`, a list or any other iterable.
         batch_size: For examples; 32 by default.
         seed: Decides the order and any random augmentation.
         training: False keeps the input's order, and drops no batch.
@@ -105,6 +110,8 @@ def source(
         defaults |= {} if "batch_sampler" in options and batch_size is None else {"batch_size": size}
         options = defaults | options
         options.update({} if training else {"drop_last": False})
+        if options.get("batch_size") or "batch_sampler" in options:
+            options["collate_fn"] = columns.collate_for(data, options.get("collate_fn"))
         if isinstance(data, IterableDataset) and not options.get("num_workers"):
             data = CopiedExamples(data)  # a worker's own code may look for the data set itself
         data = DataLoader(data, **options)
