@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from purefit import losses
+from purefit._internal import outputs
 from purefit.errors import ConfigError, WrongTypeError
 from purefit.metrics import standard
 from purefit.metrics.base import Metric, mean_of
@@ -52,10 +53,12 @@ def _metric(spec: Any, criterion: Any) -> Metric:
         return spec
     if isinstance(spec, str):
         metric = _by_name(spec, criterion)
-        classes_last = getattr(criterion, "func", criterion) is losses.cross_entropy
-        return Metric(spec, _with_classes_last(metric) if classes_last else metric.measure)
+        return Metric(spec, _with_classes_last(metric) if takes_classes_last(criterion) else metric.measure)
     if isinstance(spec, nn.Module) and hasattr(spec, "add_state"):
-        return from_torchmetrics(spec)
+        is_stock = type(spec).__module__.startswith(
+            "torchmetrics."
+        )  # the user's own may want more than logits
+        return from_torchmetrics(spec, select=outputs.scores_and_target if is_stock else None)
     if getattr(spec, "__module__", None) == standard.__name__:
         raise WrongTypeError(f"call pf.metrics.{spec.__name__}() to make the metric")
     if str(getattr(spec, "__module__", "")).startswith("sklearn."):
@@ -67,13 +70,25 @@ def _metric(spec: Any, criterion: Any) -> Metric:
     return mean_of(spec)
 
 
+def takes_classes_last(criterion: Any) -> bool:
+    return getattr(criterion, "func", criterion) is losses.cross_entropy
+
+
+def ignore_index_of(criterion: Any) -> int:
+    default = getattr(criterion, "keywords", {}).get("ignore_index", -100)  # those of a functools.partial
+    return getattr(criterion, "ignore_index", default)
+
+
 def _with_classes_last(metric: Metric) -> Callable[..., Any]:
-    return lambda scores, labels, examples: metric.measure(scores.flatten(0, -2), labels.flatten(), examples)
+    def measure(output: Any, target: Any, examples: Callable[[], int]) -> Any:
+        scores, labels = outputs.scores_and_target(output, target)
+        return metric.measure(scores.flatten(0, -2), labels.flatten(), examples)
+
+    return measure
 
 
 def _by_name(name: str, criterion: Any) -> Metric:
-    default = getattr(criterion, "keywords", {}).get("ignore_index", -100)  # those of a functools.partial
-    ignored: dict[str, Any] = {"ignore_index": getattr(criterion, "ignore_index", default)}
+    ignored: dict[str, Any] = {"ignore_index": ignore_index_of(criterion)}
     threshold = None
     if isinstance(criterion, (nn.BCELoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss)):
         threshold = 0.5 if isinstance(criterion, nn.BCELoss) else 0.0

@@ -7,12 +7,18 @@ import torch
 from torch import Tensor
 
 from purefit import losses
-from purefit._internal import shapes
+from purefit._internal import outputs, shapes
 from purefit.errors import ConfigError, DataError
 from purefit.losses import Sums
 from purefit.metrics.base import Metric, Parts, from_sums, ratio
 
 Average: TypeAlias = Literal["binary", "micro", "macro"]
+
+
+def _of_logits(
+    name: str, sums: Callable[[Tensor, Tensor], Parts], value: Callable[[Parts], Tensor]
+) -> Metric:
+    return from_sums(name, lambda output, target: sums(*outputs.scores_and_target(output, target)), value)
 
 
 def _mean(parts: Parts) -> Tensor:
@@ -48,7 +54,7 @@ def accuracy(*, ignore_index: int = -100, threshold: float | None = None) -> Met
         predicted, true, counted = _decisions(scores, target, threshold, ignore_index, "accuracy")
         return {"total": ((predicted == true) & (predicted >= 0) & counted).sum(), "count": counted.sum()}
 
-    return from_sums("accuracy", sums, _mean)
+    return _of_logits("accuracy", sums, _mean)
 
 
 def binary_accuracy(threshold: float = 0.0, *, ignore_index: int = -100) -> Metric:
@@ -69,7 +75,8 @@ def top_k(*ks: int, ignore_index: int = -100) -> Metric:
             shares, stem = _mean(self.parts), name if name == "top" else f"{name}_"
             return {name if len(ks) == 1 else f"{stem}{k}": shares[index] for index, k in enumerate(ks)}
 
-    def measure(scores: Tensor, target: Tensor, examples: Callable[[], int]) -> Sums:
+    def measure(output: Tensor, target: Tensor, examples: Callable[[], int]) -> Sums:
+        scores, target = outputs.scores_and_target(output, target)
         labels = _labels(scores, target, "top_k")
         scores, counted = scores.movedim(1, -1), labels != ignore_index
         known = labels.clamp(0, scores.shape[-1] - 1)
@@ -121,7 +128,7 @@ def _by_class(
             return formula(right.sum(), predicted.sum(), true.sum())
         return ratio(formula(right, predicted, true).sum(), (predicted + true > 0).sum())
 
-    return from_sums(name, sums, value)
+    return _of_logits(name, sums, value)
 
 
 def precision(
@@ -171,7 +178,7 @@ def _mean_error(name: str, size: Callable[[Tensor], Tensor]) -> Metric:
         errors = size(torch.sub(*shapes.paired(prediction, target, name)))
         return {"total": errors.sum(), "count": errors.new_full((), errors.numel())}
 
-    return from_sums(name, sums, _mean)
+    return _of_logits(name, sums, _mean)
 
 
 def mse() -> Metric:
@@ -192,4 +199,4 @@ def perplexity(*, ignore_index: int = -100) -> Metric:
         loss = losses.cross_entropy(scores.movedim(1, -1), labels, ignore_index=ignore_index)
         return {"total": loss.total, "count": torch.as_tensor(loss.weight)}
 
-    return from_sums("perplexity", sums, lambda parts: _mean(parts).exp())
+    return _of_logits("perplexity", sums, lambda parts: _mean(parts).exp())

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from purefit._internal import hook_tables, nested, shapes
+from purefit._internal import hook_tables, nested, outputs, shapes
 from purefit.errors import ConfigError, WrongTypeError
 from purefit.losses import Loss
+from purefit.metrics.specs import takes_classes_last
 from purefit.module.loss_modules import LossModule
 
 CriterionSpec: TypeAlias = str | Callable[..., Any]
@@ -71,7 +72,10 @@ def settings_of(criterion: Any) -> Any:
 
 def _named(name: str) -> nn.Module:
     if (kind := _BY_NAME.get(_plain(name))) is None:
-        raise ConfigError(f"there is no loss {name!r}; underscores aside, there are {', '.join(_BY_NAME)}")
+        raise ConfigError(
+            f"there is no loss {name!r}; underscores aside, there are {', '.join(_BY_NAME)}, "
+            "and 'model' for the model's own"
+        )
     # torch's default divides the divergence by the number of classes too.
     return nn.KLDivLoss(reduction="batchmean") if kind is nn.KLDivLoss else kind()
 
@@ -102,6 +106,8 @@ def measure(criterion: Any, prediction: Any, target: Any, examples: Callable[[],
     if isinstance(criterion, LossModule) and _is(criterion.module, *_BY_NAME.values()):
         criterion = criterion.current()
     name, output = type(criterion).__name__, "the model's output"
+    if _is(criterion, *_CLASSIFYING, *_ELEMENTWISE) or takes_classes_last(criterion):
+        prediction, target = outputs.scores_and_target(prediction, target)
     if _is(criterion, *_CLASSIFYING):
         return _classification(criterion, prediction, target)
     if _is(criterion, *_ELEMENTWISE):
@@ -144,14 +150,19 @@ def _classification(criterion: nn.CrossEntropyLoss | nn.NLLLoss, scores: Tensor,
         return Loss.mean(criterion(scores, target), target.numel() // target.shape[1])
     if scores.ndim > 2 and not scores.is_cpu:  # a GPU's kernel for more axes does not repeat to the bit
         scores, target = scores.movedim(1, -1).flatten(0, -2), target.flatten()
-    counted = target != criterion.ignore_index
-    if criterion.weight is not None:
-        return Loss.mean(criterion(scores, target), (criterion.weight[target * counted] * counted).sum())
-    if isinstance(criterion, nn.NLLLoss) or any(hook_tables.of(criterion)) or scores.itemsize < 4:
-        return Loss.mean(criterion(scores, target), counted.sum())
+    count = counted_labels(target, criterion.ignore_index, criterion.weight)
+    is_usual = criterion.weight is None and not isinstance(criterion, nn.NLLLoss)
+    if not is_usual or any(hook_tables.of(criterion)) or scores.itemsize < 4:
+        return Loss.mean(criterion(scores, target), count)
     # The usual case takes the sum at once, which saves a small eager step several operations each way.
     options: dict[str, Any] = {
         "ignore_index": criterion.ignore_index,
         "label_smoothing": criterion.label_smoothing,
     }
-    return Loss(functional.cross_entropy(scores, target, reduction="sum", **options), counted.sum())
+    return Loss(functional.cross_entropy(scores, target, reduction="sum", **options), count)
+
+
+def counted_labels(labels: Tensor, ignore_index: int, class_weights: Tensor | None = None) -> Tensor:
+    """What torch's mean cross-entropy divides by."""
+    counted = labels != ignore_index
+    return (counted if class_weights is None else class_weights[labels * counted] * counted).sum()
