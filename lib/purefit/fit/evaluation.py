@@ -32,7 +32,7 @@ from purefit.loop.hooks.events import (
 from purefit.loop.hooks.progress import Progress
 from purefit.losses import Loss
 from purefit.metrics import MetricSpecs, Tally
-from purefit.module import Model
+from purefit.module import Model, keywords
 from purefit.module.precision import Precision
 from purefit.module.scope import Scope
 from purefit.module.supervised import forward, inputs_and_target
@@ -189,7 +189,10 @@ def predictions(
         nonlocal params, buffers
         if has_targets is None:
             _require_inputs_alone(model, batch)
-        inputs, target = inputs_and_target(batch) if has_targets else (batch, None)
+        if isinstance(batch, Mapping):
+            inputs, target = keywords.arguments(batch, model.signature), keywords.labels_of(batch)
+        else:
+            inputs, target = inputs_and_target(batch) if has_targets else (batch, None)
         try:
             with Scope() as scope:
                 output, changed = call(params, buffers, inputs, key, False)
@@ -201,7 +204,7 @@ def predictions(
         params, buffers = tree.detach(
             (params if written is None else written, buffers if changed is None else changed)
         )
-        output = nested.map_tensors(Tensor.detach, output)
+        output = nested.map_tensors(Tensor.detach, keywords.without_loss(output))
         return output, nested.to_device(target, on_device), nested.row_counts(batch)
 
     seen = 0
