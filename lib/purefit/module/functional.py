@@ -66,6 +66,8 @@ def as_model(model: Model | nn.Module) -> Model:
 
 
 def _signature(module: nn.Module) -> inspect.Signature | None:
+    if callable(base := getattr(type(module), "get_base_model", None)):  # peft's wrappers hide the arguments
+        module = base(module)
     try:
         return inspect.signature(module.forward)
     except ValueError:  # it is written in C++, as a traced module's is
