@@ -3,6 +3,7 @@
 import sys
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -95,6 +96,13 @@ def test_rows_that_need_padding_are_refused_with_the_remedy():
         pf.evaluate(built(gpt2), "model", table(position_ids=positions), loader=CAUSAL)
 
 
+def test_all_splits_at_once_and_lists_for_tensors_are_refused():
+    with pytest.raises(DataError, match=r"data\['train'\]"):
+        pf.evaluate(built(gpt2), "model", datasets.DatasetDict(train=table()), loader=CAUSAL)
+    with pytest.raises(DataError, match="return_tensors"):
+        pf.evaluate(built(gpt2), "model", [tokenizer()(TEXTS, padding=True)])
+
+
 def test_left_over_columns_need_no_new_program():
     model, programs = pf.from_module(built(lora)), []
     loss_fn = pf.supervised(model, "model")
@@ -117,6 +125,14 @@ def test_a_run_resumes_to_the_same_bits_and_knows_its_data(tmp_path):
     assert_identical(fit(run_dir=tmp_path).state, fit().state)
     with pytest.raises(RunFolderError):
         fit(table([*TEXTS[:-1], "a a a"]), 3, run_dir=tmp_path)
+
+
+def test_the_trained_module_generates_and_its_adapter_is_saved(tmp_path):
+    (trained := fit().module()).save_pretrained(tmp_path)
+    loaded, prompt = peft.PeftModel.from_pretrained(built(gpt2), tmp_path), torch.tensor([[2, 3]])
+    assert loaded(prompt).logits.equal(trained(prompt).logits)
+    assert not loaded(prompt).logits.allclose(built(lora)(prompt).logits)
+    assert trained.generate(prompt, max_new_tokens=3).equal(loaded.generate(prompt, max_new_tokens=3))
 
 
 def results():

@@ -96,6 +96,10 @@ def source(
     """
     options = dict(loader or {})
     size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
+    if isinstance(data, Mapping) and data and all(map(is_dataset, data.values())):
+        raise DataError(
+            f"the data is a dict of data sets; pass one of them, as in data[{next(iter(data))!r}]"
+        )
     if _is_arrays(data):
         if unknown := options.keys() - {"drop_last"}:
             raise ConfigError(f"the loader options {sorted(unknown)} need a Dataset, and this data is arrays")

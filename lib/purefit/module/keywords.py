@@ -27,6 +27,11 @@ def arguments(batch: Any, signature: inspect.Signature | None) -> Any:
     """What a `forward` of this signature takes of a dict batch. Any other batch stays as it is."""
     if not isinstance(batch, Mapping) or signature is None:
         return batch
+    if isinstance(batch.get("input_ids"), list):
+        raise DataError(
+            "the batch's input_ids are a list. Call the tokenizer with return_tensors='pt' or, for a "
+            "DataLoader of your own, give it a collator or give its data set with_format('torch')"
+        )
     named, given = signature.parameters, dict(batch)
     if (
         "labels" in named
