@@ -52,10 +52,12 @@ def test_micro_batches_of_any_padding_add_up_to_the_models_loss_of_one_batch(tas
 
 
 @pytest.mark.parametrize("task", ["lora", "seq2seq", "classes"])
-def test_it_is_one_program_that_counts_the_labels_of_each_batch(task):
+def test_a_traced_program_counts_the_labels_of_each_batch(task):
     net, (batch, _) = built(TASKS[task].make), collated(task, TEXTS)
     fewer = {**batch, "labels": batch["labels"].index_fill(0, torch.tensor([1, 4]), -100)}
-    assert_close(ours(net, [batch, fewer], wrap=traced)[0], ours(net, [batch, fewer])[0], 1e-5)
+    batches = [batch, fewer, collated(task, TEXTS[2:5])[0]]
+    found, expected = (ours(net, batches, wrap=wrap, metrics=["f1"]) for wrap in (traced, lambda fn: fn))
+    assert_close((found[0], found[1].metric_values()), (expected[0], expected[1].metric_values()), 1e-5)
 
 
 @settings(max_examples=15)
