@@ -15,7 +15,7 @@ import importlib, pkgutil, sys
 
 for name in "ctranslate2 flax jax lightning matplotlib optax poutyne pyarrow scipy sklearn".split():
     sys.modules[name] = None
-for name in "huggingface_hub tensorboard torchdata torchmetrics transformers".split():
+for name in "datasets huggingface_hub pandas tensorboard torchdata torchmetrics transformers".split():
     sys.modules[name] = None
 
 import purefit as pf
