@@ -264,3 +264,19 @@ def test_predictions_of_batches_that_hold_labels_and_text(task):
     assert_close(torch.from_numpy(found.logits), net(**batch).logits, 1e-5)
     assert "loss" not in found and "cache" not in found
     assert next(pf.predictions(net, [batch])).target.equal(batch["labels"])
+
+
+def test_a_tokenizers_batches_share_one_program():
+    model, texts = pf.from_module(built(TASKS["classes"].make)), sentences(30)
+    loss_fn = pf.supervised(model, "model")
+    jitted = traced(loss_fn)
+    for start in range(0, 30, 3):  # past eight programs it would warn, which is an error here
+        batch = collated("classes", [*texts[start : start + 3], "a " * 7])[0]
+        arguments = model.params, model.buffers, batch, KEY
+        assert_close(jitted(*arguments).total, loss_fn(*arguments).total, 1e-5)
+
+
+def test_a_function_that_asks_a_tokenizers_batch_for_its_words_gets_them():
+    batch = tokenizer()(["a b c"], return_tensors="pt")
+    with pytest.warns(pf.EagerWarning):
+        assert traced(lambda batch: batch["input_ids"] * batch.word_ids()[2])(batch).tolist() == [[4, 6, 8]]

@@ -131,8 +131,9 @@ def _tensors_inside(value: Any, depth: int) -> int | None:
 
 def _take_apart(container: Any) -> tuple[tuple[Any, ...], Any]:
     """By the protocol of `copy` and `pickle`, which any class can adapt."""
-    if isinstance(container, MappingProxyType):
-        return ((dict(container),), None, [], {}), MappingProxyType
+    # A tokenizer's batch also holds objects that describe its text, and each batch's would need a new trace.
+    if isinstance(container, MappingProxyType) or type(container).__name__ == "BatchEncoding":
+        return ((dict(container),), None, [], {}), type(container)
     make, arguments, state, items, pairs = (*container.__reduce_ex__(4), None, None, None)[:5]
     return (arguments, state, list(items or ()), dict(pairs or ())), make
 
