@@ -24,7 +24,8 @@ import purefit as pf
 from benchmarks.memory import resident
 from benchmarks.peers.turns import caches_in
 
-NAME, RATE, TOLERANCE = "distilbert/distilgpt2", 2e-4, 1e-5
+NAME, TOLERANCE = "distilbert/distilgpt2", 1e-5
+RATE = 5e-5  # the Trainer's default. Adam turns rounding into a difference that grows with the rate.
 UNTIMED = 5  # updates
 
 
