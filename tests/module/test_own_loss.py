@@ -195,6 +195,13 @@ def test_a_module_of_ones_own(name):
             DataError,
             r"'labels', not a dict of \['input_ids",
         ),
+        (
+            lambda: Own(lambda scores, y: {"logits": scores, "loss": scores.mean()}),
+            "cross_entropy",
+            {"x": X[None], "labels": Y[None]},
+            ConfigError,
+            "whether it shifts",
+        ),
         (lambda: Own(nn.CrossEntropyLoss(reduction="sum")), "model", (X, Y), ConfigError, "must be a mean"),
         (lambda: Own(nn.CrossEntropyLoss()), "model", {"x": X, "labels": Y, "masks": X}, DataError, "'mask'"),
     ],

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from purefit import tree
-from purefit._internal import nested
+from purefit._internal import nested, outputs
 from purefit._internal.opaque import opaque
-from purefit.errors import DataError
+from purefit.errors import ConfigError, DataError
 from purefit.losses import Loss, free_name
 from purefit.metrics import Metric, MetricSpecs, resolve
 from purefit.metrics.specs import ignore_index_of
@@ -153,6 +153,11 @@ def supervised(
             raise DataError(
                 "for a criterion or a metric, a batch must be a pair (inputs, target) or a dict with "
                 f"'labels', not {_in_words(batch)}"
+            )
+        if value is not None and getattr(outputs.part(output, "logits"), "ndim", 0) == 3:
+            raise ConfigError(
+                "the model computes its loss without torch's cross_entropy, so nothing shows whether it "
+                "shifts its labels. Use 'model' without metrics, or pairs (inputs, target) that line up"
             )
         return measured(output, labels, batch, buffers, named, result)
 
