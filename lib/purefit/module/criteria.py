@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from purefit._internal import hook_tables, nested, outputs, shapes
+from purefit._internal import nested, outputs, shapes, torch_private
 from purefit.errors import ConfigError, WrongTypeError
 from purefit.losses import Loss
 from purefit.metrics.specs import takes_classes_last
@@ -62,7 +62,7 @@ def is_torchs(criterion: Any) -> bool:
     """Whether it runs none of the user's code."""
     module = settings_of(criterion)
     is_own = type(module) in _BY_NAME.values() and not isinstance(module, nn.TripletMarginWithDistanceLoss)
-    return is_own and not any(hook_tables.of(module))
+    return is_own and not any(torch_private.forward_hooks(module))
 
 
 def settings_of(criterion: Any) -> Any:
@@ -152,7 +152,7 @@ def _classification(criterion: nn.CrossEntropyLoss | nn.NLLLoss, scores: Tensor,
         scores, target = scores.movedim(1, -1).flatten(0, -2), target.flatten()
     count = counted_labels(target, criterion.ignore_index, criterion.weight)
     is_usual = criterion.weight is None and not isinstance(criterion, nn.NLLLoss)
-    if not is_usual or any(hook_tables.of(criterion)) or scores.itemsize < 4:
+    if not is_usual or any(torch_private.forward_hooks(criterion)) or scores.itemsize < 4:
         return Loss.mean(criterion(scores, target), count)
     # The usual case takes the sum at once, which saves a small eager step several operations each way.
     options: dict[str, Any] = {
