@@ -48,7 +48,9 @@ def _stacked(cells: list[Any]) -> Any:
         return cells
     try:
         # torch would take a list for a record, and give a tensor for each of its positions.
-        column = default_collate([np.array(cell) if isinstance(cell, list) else cell for cell in cells])
+        column = default_collate(
+            [np.array(cell) if isinstance(cell, (list, np.ndarray)) else cell for cell in cells]
+        )
     except (TypeError, ValueError, RuntimeError):
         return nested.Column.UNSTACKED
     return column if isinstance(column, Tensor) else nested.Column.UNSTACKED
