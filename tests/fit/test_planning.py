@@ -110,6 +110,28 @@ def test_a_compiled_evaluation_carries_what_the_model_changes(data, traces):
     assert len(traces) == (4 if data is RAGGED else 2)
 
 
+@pytest.mark.inductor
+def test_small_batches_of_arrays_are_scanned_to_the_same_bits(monkeypatch):
+    def watching(event):
+        """It may look at batches."""
+
+    monkeypatch.undo()
+    scans, scan = [], compiling.Planned.scan
+    monkeypatch.setattr(compiling.Planned, "scan", lambda *args: scans.append(1) or scan(*args))
+    net, (x, y), options = network(noisy=True), points(203), {"batch_size": 4, "compile": True}
+    found = [
+        (
+            pf.evaluate(net, "cross_entropy", (x, y), ["accuracy"], steps=40, hooks=hooks, **options),
+            pf.predict(net, x, hooks=hooks, **options).tolist(),
+        )
+        for hooks in ([], [watching])
+    ]
+    assert found[0] == found[1] and len(scans) == 2
+    x[90, 1] = torch.nan
+    with pytest.raises(pf.NonFiniteDataError, match="batch 23"):
+        pf.evaluate(net, "cross_entropy", (x, y), **options)
+
+
 def test_a_compiled_evaluation_may_take_a_gradient_itself(traces):
     def loss_fn(params, buffers, batch, key, train=True):
         x = batch[0].clone().requires_grad_()

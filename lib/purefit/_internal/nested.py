@@ -23,6 +23,7 @@ _NAMESPACE = "purefit.batches"
 (_ordered := optree.dict_insertion_ordered(True, namespace=_NAMESPACE)).__enter__()
 _part_types: set[type] = {Tensor, np.ndarray, PackedSequence, list, tuple, type(None)}
 _MOVED_OTHERWISE = (Tensor, PackedSequence, torch.nn.Module)
+_PAIR = optree.tree_structure((0, 0), none_is_leaf=True, namespace=_NAMESPACE)
 _registering = threading.Lock()
 
 
@@ -50,6 +51,8 @@ def parts(batch: Any) -> list[Any]:
 
 
 def _flatten(batch: Any) -> tuple[list[Any], optree.PyTreeSpec]:
+    if type(batch) is tuple and len(batch) == 2 and type(batch[0]) is type(batch[1]) is Tensor:
+        return [*batch], _PAIR  # the usual batch, for which a small step would feel the walk
     found, structure = optree.tree_flatten(batch, _is_part, none_is_leaf=True, namespace=_NAMESPACE)
     new = [part for part in found if type(part) not in _part_types]
     return _flatten(batch) if any([_learn(part) for part in new]) else (found, structure)  # noqa: C419

@@ -112,6 +112,10 @@ class IndexedSource:
                 indices = indices[list(own_rows(len(indices))[0])]
             yield Share(shard(self._batches.load(start.epoch, index)), indices)
 
+    def stacked_indices(self, epoch: int, first: int, count: int) -> Tensor | None:
+        indices = self._batches.indices
+        return indices and torch.stack([indices(epoch, index) for index in range(first, first + count)])
+
     def describe(self) -> dict[str, Any]:
         return self._batches.describe()
 

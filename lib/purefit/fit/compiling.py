@@ -40,12 +40,20 @@ class Planned:
     def keep(self, plan: dict[str, Any]) -> None:
         self.plan.keep(plan, self.jitted["usual"].obstacle or self.jitted["any"].obstacle)
 
-    def __call__(self, params: Tree, buffers: Tree, batch: Any, key: Tensor) -> Any:
-        plan, route = self.plan.next((params, buffers), [batch], lambda x: self.fn(params, buffers, x, key))
-        with self.kernels():
-            result = self.jitted.get(route, self.fn)(params, buffers, batch, key)
+    def __call__(self, state: Tree, batch: Any, key: Tensor) -> Any:
+        """For an evaluation, whose function takes `(state, (batch, key))`."""
+        plan, route = self.plan.next(state, [batch], lambda x: self.fn(state, (x, key)))
+        if route == "eager":
+            with self.kernels():
+                result = self.fn(state, (batch, key))
+        else:
+            result = self.jitted[route](state, (batch, key))
         self.keep(plan)
         return result
+
+    def scan(self, state: Tree, like: Any, stacked: Any) -> Any:
+        """On batches `like` one that has just run compiled."""
+        return self.jitted[self.plan.next(state, [like], None)[1]].scan(state, stacked)
 
 
 def eager_step(step: TrainStep, state: TrainState, *, overwrites: bool) -> TrainStep:

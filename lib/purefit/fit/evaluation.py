@@ -1,30 +1,24 @@
 """One pass over data without training: `evaluate`, `predictions` and `predict`."""
 
-import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import optree
 import torch
 from torch import Tensor, nn
 
-from purefit import distributed, gradients, random, tree
-from purefit._internal import autograd, nested
+from purefit import distributed, tree
+from purefit._internal import nested
 from purefit.data import agreement
-from purefit.data.source import Position, Share, Source
-from purefit.errors import DataError, NonFiniteDataError, require_positive
-from purefit.fit.compiling import Planned
+from purefit.data.source import Share, Source
+from purefit.errors import DataError, require_positive
 from purefit.fit.objective import objective, placed
-from purefit.fit.planning import EVALUATION, CompilePlan
-from purefit.loop import skips
+from purefit.fit.passes import Done, Pass
 from purefit.loop.hooks.events import (
     BatchEnd,
-    BatchStart,
     EpochEnd,
-    EpochStart,
     Hook,
     Phase,
     Row,
@@ -33,112 +27,13 @@ from purefit.loop.hooks.events import (
     notify,
 )
 from purefit.loop.hooks.progress import Progress
-from purefit.losses import Loss
-from purefit.metrics import MetricSpecs, Tally
+from purefit.metrics import MetricSpecs
 from purefit.module import Model, keywords
 from purefit.module.precision import Precision
 from purefit.module.scope import Scope
 from purefit.module.supervised import forward, inputs_and_target
 from purefit.random import Key
 from purefit.tree import Tree
-
-_KEYS_AT_ONCE = 128
-
-
-@dataclass
-class Pass:
-    """A pass over some data, which may be made `times` times.
-
-    Its function is `(params, buffers, batch, key) -> (result, params, buffers)`, with `None` for no change.
-    What the model changes, such as a hidden state, is carried from batch to batch, and then dropped.
-    """
-
-    source: Source
-    steps: int | None
-    hooks: Sequence[Hook]
-    phase: Phase
-    deterministic: bool
-    compile: bool | None = None
-    times: int = 1
-    _ranks_agree: bool = False
-    _measuring: dict[Any, Planned] = field(default_factory=dict)
-
-    def checked(self) -> "Pass":
-        """This pass, once it is known that all ranks have the same data. All must call it.
-
-        A stream is compared as it is read.
-        """
-        if not self._ranks_agree and distributed.world().size > 1:
-            agreement.require_same_data(self.source, self.steps, f"{self.phase} data")
-        self._ranks_agree = True
-        return self
-
-    def planned(self, fn: Callable[..., Any]) -> Planned:
-        def without_graph(params: Tree, buffers: Tree, batch: Any, key: Key) -> Any:
-            return autograd.without_graph(lambda: fn(params, buffers, batch, key))
-
-        calls = min(filter(None, (self.steps, self.source.per_epoch)), default=0) * self.times
-        plan = CompilePlan(self.compile, calls, EVALUATION)
-        return Planned(without_graph, plan, deterministic=self.deterministic)
-
-    def over(
-        self, fn: Planned, params: Tree, buffers: Tree, epoch: int
-    ) -> Iterator[tuple[int, Any, Share, bool]]:
-        """Each batch's number, result and share, and whether that counts. Keys are always the same."""
-        self.checked()
-        fn.plan.start()  # a resumed run has not seen the earlier passes, so they must decide nothing
-        notify(self.hooks, EpochStart(self.phase, epoch))
-        device, number = tree.device((params, buffers)), 0
-        shares = itertools.islice(self.source.read(Position(), False), self.steps)
-        for (number, share), key in zip(enumerate(shares, 1), _keys(device), strict=False):
-            batch, counts = distributed.without_fillers(nested.to_device(share.batch, device))
-            if self.hooks:
-                notify(self.hooks, BatchStart(self.phase, epoch, number, batch))
-            result, written, changed = fn(params, buffers, batch, key)
-            params, buffers = params if written is None else written, buffers if changed is None else changed
-            yield number, result, share, counts
-        if number == 0:
-            raise DataError(
-                f"the {self.phase} data has no batches: it is empty, or is a generator that is already spent"
-            )
-
-    def evaluate(self, loss_fn: Callable[..., Loss], params: Tree, buffers: Tree, epoch: int = 1) -> Row:
-        if loss_fn not in self._measuring:
-            self._measuring[loss_fn] = self.planned(functools.partial(_measure, loss_fn))
-        tally = Tally()
-        for number, loss, share, counts in self.over(self._measuring[loss_fn], params, buffers, epoch):
-            tally.add(loss := distributed.sum_losses(loss, counts))
-            if not math.isfinite(loss.total):
-                self._require_finite(share.batch, number)
-            if self.hooks:
-                logs = {"loss": loss.value, "weight": loss.weight, **loss.metric_values()}
-                notify(self.hooks, BatchEnd(self.phase, epoch, number, logs))
-        values = tally.values()
-        notify(self.hooks, EpochEnd(self.phase, epoch, values))
-        return values
-
-    def _require_finite(self, batch: Any, number: int) -> None:
-        """A model that has diverged may score NaN. Data that has NaN would make every model do so."""
-        own = skips.non_finite_part(nested.to_device(batch, torch.device("cpu")))
-        if found := next(filter(None, distributed.gather(own)), None):
-            raise NonFiniteDataError(
-                f"the {self.phase} loss is not finite: in batch {number:,}, {found}. "
-                "Remove such examples, or fill in their values"
-            )
-
-
-def _keys(device: torch.device) -> Iterator[Key]:
-    """One for each batch, made many at a time."""
-    for first in itertools.count(1, _KEYS_AT_ONCE):
-        yield from random.fold_in(
-            random.key(0, device), torch.arange(first, first + _KEYS_AT_ONCE, device=device)
-        )
-
-
-def _measure(loss_fn: Callable[..., Loss], params: Tree, buffers: Tree, batch: Any, key: Key) -> Any:
-    loss = gradients.evaluated(loss_fn, params, buffers, batch, key, train=False)
-    loss = tree.detach(loss)
-    return Loss(loss.total, loss.weight, None, loss.metrics), loss.params, loss.buffers
 
 
 def _begin(
@@ -239,18 +134,35 @@ def predictions(
     with ExitStack() as stack:
         watchers = _begin(stack, source, steps, hooks, progress, "predict")
         once = Pass(source, steps, watchers, "predict", deterministic, compile)
-        batches = once.over(once.planned(run), model.params, model.buffers, 1)
-        for number, (output, target), share, counts in batches:
-            sizes = nested.row_counts(distributed.without_fillers(share.batch)[0])
+        done = once.over(once.planned(run), model.params, model.buffers, 1, _is_tensors)
+        for number, (output, target), share, counts, _ in itertools.chain.from_iterable(map(_singly, done)):
+            sizes = nested.row_counts(
+                distributed.without_fillers(share.batch)[0] if share.indices is None else share.indices
+            )
             size = sizes[0] if len(sizes) == 1 else None
             found, size = _from_all_ranks(Prediction(output, target, share.indices), size, counts, on_device)
             if found.indices is None and size is not None:
                 found = found._replace(indices=torch.arange(seen, seen + size))
             seen += size or 0
-            notify(watchers, BatchEnd("predict", 1, number, {"output": found.output}))
+            if once.batch_hooks:
+                notify(watchers, BatchEnd("predict", 1, number, {"output": found.output}))
             yield found
         notify(watchers, EpochEnd("predict", 1, {}))
         notify(hooks, RunEnd("predict"))
+
+
+def _is_tensors(result: Any) -> bool:
+    return all(isinstance(leaf, Tensor) for leaf in tree.leaves(result))
+
+
+def _singly(done: Done) -> Iterator[Done]:
+    if not done.stacked:
+        yield done
+        return
+    leaves, structure = optree.tree_flatten((done.result, done.share.indices))
+    for number, row in enumerate(zip(*map(Tensor.unbind, leaves), strict=True), done.number):
+        result, indices = structure.unflatten(row)
+        yield Done(number, result, Share(None, indices))
 
 
 def _require_inputs_alone(model: Model, batch: Any) -> None:
@@ -285,7 +197,7 @@ def predict(model: Model | nn.Module, data: Any, **options: Any) -> Any:
     It takes the options of `predictions`.
     """
     on_host = [
-        nested.map_tensors(Tensor.cpu, one._replace(target=None))
+        Prediction(nested.map_tensors(Tensor.cpu, one.output), None, one.indices)
         for one in predictions(model, data, **options)
     ]
     output = nested.concatenate(_with_first_axes(on_host))

@@ -17,9 +17,9 @@ from purefit.errors import ConfigError, RunFolderError, WrongTypeError, require_
 from purefit.fit import leaves, result, validating
 from purefit.fit.best import Parking, best_leaves
 from purefit.fit.compiling import PlannedStep, eager_step
-from purefit.fit.evaluation import Pass
 from purefit.fit.forking import Continuation
 from purefit.fit.objective import objective, placed
+from purefit.fit.passes import Pass
 from purefit.fit.planning import CompilePlan
 from purefit.fit.result import ResumeState, Run
 from purefit.fit.trial import loss_of, trial_step

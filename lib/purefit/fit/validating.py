@@ -12,7 +12,7 @@ from purefit.data import kinds
 from purefit.data.source import Source
 from purefit.errors import ConfigError, WrongTypeError, require_count
 from purefit.fit import leaves
-from purefit.fit.evaluation import Pass
+from purefit.fit.passes import Pass
 from purefit.loop.hooks.epochs import validation
 from purefit.loop.hooks.events import Event, Hook, PerEpoch, Row, RunStart
 from purefit.loop.identity import trading

@@ -13,7 +13,7 @@ from torch import Tensor
 from purefit import distributed, tree
 from purefit._internal import nested
 from purefit.compiler.scanning import scan
-from purefit.data.source import IndexedSource, Position, Source
+from purefit.data.source import IndexedSource, Position, Share, Source
 from purefit.losses import Kept, Loss
 from purefit.step import Step
 from purefit.tree import Tree
@@ -36,11 +36,21 @@ class Scanner:
 
     def observe(self, seconds: float, batch: Any, logs: Any) -> None:
         """A single step shows how many may follow at once. Its sums must be all that an epoch needs."""
-        sums = logs.get("sums") if isinstance(logs, dict) else None
-        if not isinstance(sums, Loss) or any(isinstance(x, Kept) for x in (sums.metrics or {}).values()):
+        if not adds_up(logs.get("sums") if isinstance(logs, dict) else None):
             self._steps = 0
         else:
             self._steps = int(min(_SECONDS / max(min(seconds, self._pace), 1e-6), _most_stacked(batch)))
+
+    def load(self, done: int, like: Any, max_steps: float) -> Share | None:
+        """Up to `max_steps` batches `like` this one, stacked, after the first `done` of an evaluation."""
+        source = self._source
+        assert source.stacked is not None and source.per_epoch is not None
+        if (count := int(min(max_steps, _most_stacked(like), source.per_epoch - done - 1))) < _LEAST_STEPS:
+            return None
+        return Share(
+            nested.to_device(source.stacked(0, done, count), torch.device("cpu")),
+            source.stacked_indices(0, done, count),
+        )
 
     def take(self, step: Step, state: Tree, start: Position, max_steps: float) -> tuple[Tree, Any] | None:
         """Up to `max_steps` steps from `start`, if that is worth it. Gives the state and the stacked logs."""
@@ -54,6 +64,11 @@ class Scanner:
         result = scan(step, state, batches)
         self._pace = (time.perf_counter() - began) / count
         return result
+
+
+def adds_up(loss: Any) -> bool:
+    """Whether it is a `Loss` of which a `Tally` can take many at once."""
+    return isinstance(loss, Loss) and not any(isinstance(x, Kept) for x in (loss.metrics or {}).values())
 
 
 def _most_stacked(batch: Any) -> float:
