@@ -57,6 +57,19 @@ def test_ever_new_shapes_get_one_program_and_resume_to_the_bit(compile, programs
     assert_identical(fit(RAGGED, hooks=[stop_at(14)], run_dir=tmp_path, **options).state, whole.state)
 
 
+def test_the_fused_update_is_the_steps_up_to_rounding_and_no_hook_changes_a_bit():
+    net, data = network(noisy=True, dtype=torch.float32), points(400, dtype=torch.float32)
+    model, optimizer, states = pf.from_module(net), pf.optim.sgd(0.1, 0.9, weight_decay=0.1), []
+    options = {"steps": 40, "batch_size": 8, "progress": False}
+    fit = functools.partial(pf.fit, net, optimizer, "cross_entropy", data, **options)
+    watched = fit(hooks=[lambda event: states.append(getattr(event, "state", None))])
+    assert_identical(fit().state, watched.state)
+    step = pf.make_train_step(pf.gradient(pf.supervised(model, "cross_entropy")), optimizer)
+    first = pf.init_state(model.params, optimizer, 0, model.buffers)
+    expected = [state for state, _ in pf.train(step, first, pf.data.batches(data, 8), 40)]
+    assert_close([*filter(None, states)][:40], expected, 1e-4)
+
+
 class Branching(nn.Linear):
     def forward(self, x):
         return super().forward(x if x.sum() > 0 else -x)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import optree
 import torch
 from torch import Tensor
 
@@ -56,36 +55,36 @@ class Planned:
         return self.jitted[self.plan.next(state, [like], None)[1]].scan(state, stacked)
 
 
-def eager_step(step: TrainStep, state: TrainState, *, overwrites: bool) -> TrainStep:
-    """`step` with the fastest update that needs no compiler. It may write over the state that it is given.
+def in_place(step: TrainStep, state: TrainState, *, is_large: bool) -> TrainStep | None:
+    """An eager twin of `step` that writes over the state that it is given, if one is worth having.
 
     torch's fused kernels round in their own way. Float64 is for comparisons, so it keeps the step's bits.
     """
     is_single = all(x.dtype is torch.float32 for x in tree.leaves(state.params))
     update: Any = is_single and fused.in_place(step.optimizer, state.params, state.opt_state)
-    if overwrites:
-        return dataclasses.replace(step, descend=update or Overwriting(step.descend))
-    return dataclasses.replace(step, descend=functools.partial(_on_copy, update)) if update else step
+    update = update or (is_large and Overwriting(step.descend))
+    return dataclasses.replace(step, descend=update) if update else None
 
 
-def _on_copy(update: Callable[..., Any], current: Any, *others: Any) -> Any:
-    return update(optree.tree_map(Tensor.clone, current), *others)
+def _copied(state: TrainState) -> TrainState:
+    params, opt_state = tree.map(Tensor.clone, (state.params, state.opt_state))
+    return state.replace(params=params, opt_state=opt_state)
 
 
 class PlannedStep:
-    """A step that runs under `pf.jit` on the batches that its plan names, and as `eager` on any other.
+    """A step that runs under `pf.jit` on the batches that its plan names, and eagerly on any other.
 
     With `accumulates`, each batch is a list of micro-batches. `grad_fn` serves hooks that ask for gradients,
     and `forward(state, batch)` the plan.
 
     Attributes:
-        overwrites: It writes over the state that it is given. Only a `TrainStep` can.
+        overwrites: It writes over the state that it is given, which takes an `in_place` twin.
     """
 
     def __init__(
         self,
         step: Any,
-        eager: Any,
+        in_place: TrainStep | None,
         plan: CompilePlan,
         grad_fn: GradFn | None,
         forward: Callable[[TrainState, Any], Any] | None,
@@ -94,13 +93,19 @@ class PlannedStep:
         accumulates: bool,
         overwrites: bool,
     ) -> None:
-        self.eager, self.grad_fn, self.overwrites = eager, grad_fn, overwrites
+        self._step, self._in_place, self.grad_fn, self.overwrites = step, in_place, grad_fn, overwrites
         self._forward, self._accumulates = forward, accumulates
         whole = step.with_gradients if overwrites else step
         self._planned = Planned(whole, plan, deterministic=deterministic, donates=overwrites)
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
         return self.with_gradients(state, batch)[:2]
+
+    def eager(self, state: TrainState, batch: Any) -> Any:
+        """The step as it runs without `pf.jit`."""
+        if self._in_place is None:
+            return self._step(state, batch)
+        return self._in_place(state if self.overwrites else _copied(state), batch)
 
     def _next(self, state: TrainState, batch: Any) -> tuple[dict[str, Any], Jitted | None]:
         own, _ = distributed.without_fillers(batch)
@@ -114,7 +119,9 @@ class PlannedStep:
         plan, jitted = self._next(state, batch)
         if jitted is None:
             with self._planned.kernels():
-                result = (self.eager.with_gradients if self.overwrites else self.eager)(state, batch)
+                result = (
+                    self._in_place.with_gradients if self.overwrites and self._in_place else self.eager
+                )(state, batch)
         else:
             result = (state, *jitted.overwrite(state, batch)) if self.overwrites else jitted(state, batch)
         self._planned.keep(plan)
@@ -126,7 +133,9 @@ class PlannedStep:
         plan, jitted = self._next(state, scanning.row(batches, 0))
         if jitted is None:
             with self._planned.kernels():
-                result = scanning.loop(self.eager, state, batches)
+                result = scanning.loop(
+                    self._in_place or self._step, _copied(state) if self._in_place else state, batches
+                )
         else:
             result = jitted.scan(state, batches)
         self._planned.keep(plan)

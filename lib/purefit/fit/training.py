@@ -16,7 +16,7 @@ from purefit.data import agreement, kinds
 from purefit.errors import ConfigError, RunFolderError, WrongTypeError, require_count
 from purefit.fit import leaves, result, validating
 from purefit.fit.best import Parking, best_leaves
-from purefit.fit.compiling import PlannedStep, eager_step
+from purefit.fit.compiling import PlannedStep, in_place
 from purefit.fit.forking import Continuation
 from purefit.fit.objective import objective, placed
 from purefit.fit.passes import Pass
@@ -203,7 +203,7 @@ def fit(
     overwrites = is_large and not is_own_step
     planned_step = PlannedStep(
         step,
-        step if is_own_step else eager_step(cast(TrainStep, step), state, overwrites=overwrites),
+        None if is_own_step else in_place(cast(TrainStep, step), state, is_large=is_large),
         plan,
         grad_fn,
         loss_fn and functools.partial(loss_of, loss_fn),
