@@ -287,3 +287,9 @@ def test_a_function_that_asks_a_tokenizers_batch_for_its_words_gets_them():
     batch = tokenizer()(["a b c"], return_tensors="pt")
     with pytest.warns(pf.EagerWarning):
         assert traced(lambda batch: batch["input_ids"] * batch.word_ids()[2])(batch).tolist() == [[4, 6, 8]]
+
+
+def test_the_shift_of_a_causal_models_labels_fixes_no_length():
+    model, (batch, _) = pf.from_module(built(lora)), collated("causal", TEXTS)
+    program = pf.trace(pf.gradient(pf.supervised(model, "model")), model.params, model.buffers, batch, KEY)
+    assert program.symbols and not [one for one in program.conditions if one.is_Equality and one.rhs > 1]

@@ -246,6 +246,13 @@ def fake_mode(*, symbolic: bool = False) -> Any:
     return mode
 
 
+def python_shape_rules() -> AbstractContextManager[Any]:
+    """Without it a few operators, padding among them, take rules in C++ that fix each size to a number."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
+
+
 def new_size_symbol(mode: Any, name: str, value: int) -> Any:
     """A SymPy symbol for a size of at least two, in a symbolic `fake_mode`. Branches go by its `value`."""
     from torch._dynamo.source import ConstantSource

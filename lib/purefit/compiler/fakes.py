@@ -1,5 +1,6 @@
 """Fake tensors, which have a layout and no values, and the layouts of operators' results."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -80,7 +81,7 @@ class Fakes:
             if is_real:
                 found = layouts_of(operator(*map(self._zeros, args), **kwargs))
             if self.values or not is_real:
-                with self.mode:
+                with self.mode, torch_private.python_shape_rules() if self.values else nullcontext():
                     fake = layouts_of(operator(*args, **kwargs))
                 found = _with_dtypes(fake, found, self.values) if is_real else fake
             self._inferred[key] = found
