@@ -68,17 +68,23 @@ def test_a_convolutional_network_has_torchs_gradient_with_ties_and_ragged_tiles(
     assert operations.count("aten.max_pool2d_with_indices.default") == 2
 
 
-@given(st.integers(1, 3), st.integers(1, 2), st.integers(0, 2), st.booleans())
-def test_a_wide_convolution_on_a_small_image_gets_its_weights_gradient_from_a_product(
-    side, stride, padding, bias
+@given(st.integers(1, 3), st.integers(1, 2), st.integers(0, 2), st.booleans(), st.sampled_from([1, 3]))
+def test_a_wide_or_depthwise_convolution_gets_its_weights_gradient_from_patches(
+    side, stride, padding, bias, groups
 ):
     def loss_fn(inputs, *unused):
-        return pf.Loss(functional.conv2d(*inputs, stride=(stride, 1), padding=(padding, 1)).square().sum(), 1)
+        return pf.Loss(
+            functional.conv2d(*inputs, stride=(stride, 1), padding=(padding, 1), groups=groups)
+            .square()
+            .sum(),
+            1,
+        )
 
-    shapes = [(2, 3, 4, 3), (32, 3, side, 2), (32,)][: 2 + bias]
+    channels = 32 if groups == 1 else 3
+    shapes = [(2, 3, 4, 3), (channels, 3 // groups, side, 2), (channels,)][: 2 + bias]
     arguments = [torch.randn(shape, dtype=torch.float64) for shape in shapes], {}, None, pf.random.key(0)
     program = pf.trace(grad_fn := pf.gradient(loss_fn), *arguments)
-    assert "aten.mm.default" in program.operations
+    assert "aten.unfold.default" in program.operations
     assert_close(interpreted(program, arguments), grad_fn(*arguments))
 
 

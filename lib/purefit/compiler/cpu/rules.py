@@ -5,18 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from purefit._internal import torch_private
 from purefit.compiler import rules, sizes
-from purefit.compiler.cpu import pooling, products
+from purefit.compiler.cpu import convolutions, pooling, products
 from purefit.compiler.layouts import Layout
 from purefit.compiler.rewriting import Rewriter, Rules
 
 aten = torch.ops.aten
 _TINY_WORK = 2**16  # multiplications
 _LANES, _TERMS = 8, 4
-_FEW_PLACES = 2  # in all of a batch's output images, for each output channel
 
 
 def _product(rewriter: Rewriter, *operands: Tensor, **scales: Any) -> Any:
@@ -75,33 +73,12 @@ def _scatter(rewriter: Rewriter, x: Tensor, dim: int, index: Tensor, value: floa
     return NotImplemented if mask is None else x.masked_fill(mask, value)
 
 
-def _convolution_backward(rewriter: Rewriter, grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
-    """On small images, the weight's gradient is a product with the input's patches.
-
-    oneDNN would spend most of its time there on copies of that gradient, which is the largest operand.
-    """
-    _, stride, padding, dilation, transposed, _, groups, wanted = options
-    is_plain = x.ndim == 4 and x.numel() and groups == 1 and not transposed and set(dilation) == {1}
-    if not (is_plain and wanted[1] and sizes.typical(grad.numel()) <= _FEW_PLACES * len(weight) ** 2):
-        return rules.convolution_backward(rewriter, grad, x, weight, *options)
-    (high, wide), (down, right) = ((list(pair) * 2)[:2] for pair in (padding, stride))
-    padded = torch_private.store_operator()(
-        functional.pad(x.permute(0, 2, 3, 1), (0, 0, wide, wide, high, high))
-    )
-    patches = padded.unfold(1, weight.shape[2], down).unfold(2, weight.shape[3], right)
-    grads = grad.permute(0, 2, 3, 1).reshape(-1, len(weight))
-    of_weight = (grads.T @ patches.reshape(grads.shape[0], -1)).view(weight.shape)
-    others = [wanted[0], False, False]
-    of_x = wanted[0] and rules.convolution_backward(rewriter, grad, x, weight, *options[:-1], others)[0]
-    return of_x if wanted[0] else None, of_weight, grads.sum(0) if wanted[2] else None
-
-
 RULES: Rules = {
     **rules.RULES,
     aten.mm.default: _product,
     aten.addmm.default: _product,
     aten.bmm.default: _outer_products,
-    aten.convolution_backward.default: _convolution_backward,
+    aten.convolution_backward.default: convolutions.backward,
     aten.gather.default: _gather,
     aten.scatter.value: _scatter,
     **pooling.RULES,
