@@ -29,7 +29,7 @@ def first_batch_size(source: Source, micro_batches: int, recorded: dict[str, Any
 def growth(source: Source, recorded: dict[str, Any]) -> Fraction:
     """How many times as large a `fit`'s recorded batches are as those of `source`, or 1 if unknown."""
     size = fit_settings(recorded).get("batch_size") or recorded.get("data", {}).get("batch_size")
-    return Fraction(size, own) if size and (own := batch_size(source)) else Fraction(1)
+    return Fraction(size, own) if isinstance(size, int) and (own := batch_size(source)) else Fraction(1)
 
 
 def fit_settings(recorded: dict[str, Any]) -> dict[str, Any]:
