@@ -16,7 +16,7 @@ from purefit._internal import autograd, summing, torch_private
 from purefit._internal.interception import call_part, is_free_to_read, stay_in_python
 from purefit._internal.opaque import opaque
 from purefit.errors import ConfigError, PurefitError, WrongTypeError
-from purefit.losses import Kept, Loss, LossFn
+from purefit.losses import Loss, LossFn, is_sum
 from purefit.module.scope import Scope, drawing_from
 from purefit.random import Key
 from purefit.tree import Tree
@@ -29,7 +29,9 @@ GradFn: TypeAlias = Callable[[Tree, Tree, Any, Key], _Result]
 
 
 def gradient(loss_fn: LossFn, *, differentiable: bool = True) -> GradFn:
-    """The gradient function of a loss function. A parameter that the loss never uses gets zeros.
+    """The gradient function of a loss function: the gradient of its `total`, which is a sum.
+
+    `mean_gradient` gives that of the mean. A parameter that the loss never uses gets zeros.
 
     It uses autograd, and `torch.func.grad` under a transform such as `vmap` or where its result is itself
     differentiated. With `differentiable=False`, its results have no graph even if an input requires one.
@@ -153,6 +155,7 @@ def _by_transform(loss_fn: LossFn, params: Tree, buffers: Tree, batch: Any, key:
     inputs: _Tensors = []
     input_indices = tree.map(lambda leaf: _append(inputs, leaf), params)
     output_indices: list[Tree] = []
+    as_given: list[Tree] = []  # for the text among the metrics
 
     def total(inputs: _Tensors) -> _TotalAndOutputs:
         given, divisor = tree.map(lambda index: inputs[index], input_indices), None
@@ -166,7 +169,8 @@ def _by_transform(loss_fn: LossFn, params: Tree, buffers: Tree, batch: Any, key:
             loss = loss._replace(params=scope.carried(given, given))
         outputs: _Tensors = []
         sums = loss.total, loss.weight, loss.metrics, divisor
-        output_indices.append(tree.map(lambda x: _append(outputs, x), sums))
+        output_indices.append(tree.map(lambda x: _append(outputs, x) if isinstance(x, Tensor) else -1, sums))
+        as_given.append(sums)
         output_indices.append(_append_changed(outputs, buffers, loss.buffers))
         output_indices.append(_append_changed(outputs, given, loss.params))
         return loss.total if divisor is None else loss.total / divisor, outputs
@@ -174,7 +178,7 @@ def _by_transform(loss_fn: LossFn, params: Tree, buffers: Tree, batch: Any, key:
     scope = None if torch.compiler.is_dynamo_compiling() else Scope()
     with nullcontext() if scope is None else scope:
         grads, outputs = torch.func.grad(total, has_aux=True)(inputs)
-    value, weight, metrics, divisor = tree.map(lambda index: outputs[index], output_indices[0])
+    value, weight, metrics, divisor = _with_changed(as_given[0], output_indices[0], outputs)
     grads = [grad.to_dense() if grad.is_sparse else grad for grad in grads]
     grads = grads if divisor is None else [(grad * divisor).to(grad.dtype) for grad in grads]
     new_buffers = _with_changed(buffers, output_indices[1], outputs)
@@ -212,7 +216,12 @@ def checked(loss: Any) -> Loss:
     for name, value in (("total", loss.total), ("weight", loss.weight)):
         if isinstance(value, Tensor) and value.ndim != 0:
             raise ConfigError(f"Loss.{name} must be one number, but has shape {list(value.shape)}; sum it")
-    return loss.as_tensors()
+    loss = loss.as_tensors()
+    if not (unsummed := loss.unsummed()):
+        return loss
+    # Such a value may be a view of the batch or of a parameter, which is later written over.
+    copies = tree.map(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, unsummed)
+    return Loss(loss.total, loss.weight, loss.buffers, {**(loss.metrics or {}), **copies}, loss.params)
 
 
 def accumulate(grad_fn: GradFn) -> GradFn:
@@ -261,7 +270,7 @@ def _add_micro_batch(
     else:
         summed = tree.map(lambda old, new: old + torch.where(counts, new, 0), summed, grads)
     metrics = {
-        name: sums if isinstance(sums, Kept) else tree.map(lambda x: torch.where(counts, x, 0), sums)
+        name: tree.map(lambda x: torch.where(counts, x, 0), sums) if is_sum(sums) else sums
         for name, sums in (loss.metrics or {}).items()
     }
     changed = None if loss.buffers is None else tree.where(counts, loss.buffers, buffers)

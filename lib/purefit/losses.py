@@ -3,14 +3,16 @@
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from purefit import tree
 from purefit._internal.interception import interceptable
-from purefit.errors import ConfigError
+from purefit.errors import ConfigError, WrongTypeError
 from purefit.random import Key
 from purefit.tree import Tree
+from purefit.unsummed import Last, Unsummed
 
 
 class Sums(NamedTuple):
@@ -41,6 +43,7 @@ class Loss(NamedTuple):
         weight: How many there were.
         buffers: The new buffers, or `None` if they did not change.
         metrics: More sums by name. The step logs a tensor divided by the weight, and `Sums` by their rule.
+            Text, and what `pf.metrics.Max`, `Min` or `Last` wraps, is logged as it is.
         params: The parameters with what a module has written to them, or `None`. `pf.gradient` fills it in.
     """
 
@@ -82,10 +85,7 @@ class Loss(NamedTuple):
     def as_tensors(self) -> "Loss":
         """This loss with sums that are tensors of at least float32: bf16 cannot count past 256."""
         total = _widen(self.total)
-        metrics = {
-            name: value if isinstance(value, (Sums, Kept)) else _like(total, value)
-            for name, value in (self.metrics or {}).items()
-        }
+        metrics = {name: _as_metric(total, name, value) for name, value in (self.metrics or {}).items()}
         return Loss(total, _like(total, self.weight), self.buffers, metrics, self.params)
 
     def plus(self, later: "Loss") -> "Loss":
@@ -93,25 +93,56 @@ class Loss(NamedTuple):
         ours, theirs = self.metrics or {}, later.metrics or {}
         if ours.keys() != theirs.keys():
             raise ConfigError(f"parts of one batch have different metrics: {list(ours)} and {list(theirs)}")
-        metrics = {
-            name: type(value)(value.pairs + theirs[name].pairs)
-            if isinstance(value, Kept)
-            else tree.map(torch.add, value, theirs[name])
-            for name, value in ours.items()
-        }
+
+        def joined(one: Any, other: Any) -> Any:
+            if isinstance(one, Unsummed):
+                return one.then(
+                    other, _like(self.total, self.weight) != 0, _like(self.total, later.weight) != 0
+                )
+            if isinstance(one, Kept):
+                return type(one)(one.pairs + other.pairs)
+            return tree.map(torch.add, one, other)
+
+        metrics = {name: joined(value, theirs[name]) for name, value in ours.items()}
         buffers = self.buffers if later.buffers is None else later.buffers
         params = self.params if later.params is None else later.params
         return Loss(self.total + later.total, self.weight + later.weight, buffers, metrics, params)
 
-    def metric_values(self) -> dict[str, Tensor]:
-        """The metrics that follow from sums, by name."""
+    def metric_values(self) -> dict[str, Any]:
+        """The metrics by name, but for those that need a whole epoch."""
+
+        def values(name: str, metric: Any) -> dict[str, Any]:
+            if isinstance(metric, Sums):
+                return metric.values(name)
+            return {name: metric.value if isinstance(metric, Unsummed) else self.per_weight(metric)}
+
         metrics = self.metrics or {}
-        values = {
-            name: sums.values(name) if isinstance(sums, Sums) else {name: self.per_weight(sums)}
-            for name, sums in metrics.items()
-            if not isinstance(sums, Kept)
-        }
-        return spread(values, metrics)
+        return spread(
+            {name: values(name, x) for name, x in metrics.items() if not isinstance(x, Kept)}, metrics
+        )
+
+    def unsummed(self) -> dict[str, Unsummed]:
+        """The metrics that are a `Max`, a `Min` or a `Last`."""
+        return {name: x for name, x in (self.metrics or {}).items() if isinstance(x, Unsummed)}
+
+
+def is_sum(metric: Any) -> bool:
+    return not isinstance(metric, (Kept, Unsummed))
+
+
+def _as_metric(total: Tensor, name: str, value: Any) -> Any:
+    if isinstance(value, (Sums, Kept)):
+        return value
+    if isinstance(value, Unsummed):
+        return value.prepared(total)
+    if isinstance(value, str):
+        return Last(value)
+    if not isinstance(value, (Tensor, int, float, np.number, np.bool_, np.ndarray)):
+        raise WrongTypeError(
+            f"the metric {name!r} is a {type(value).__name__}, which cannot be summed. To log it as it is, "
+            "wrap it in pf.metrics.Last"
+        )
+    return _like(total, value)  # type: ignore[arg-type]
 
 
 def free_name(name: str, taken: Container[str]) -> str:

@@ -1,5 +1,6 @@
 """Summing gradients and losses over ranks."""
 
+import functools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from purefit._internal.interception import stay_in_python
 from purefit.distributed.world import gather, group_for, world
 from purefit.errors import PurefitError
 from purefit.gradients import GradFn, summing_inside
-from purefit.losses import Kept, Loss
+from purefit.losses import Kept, Loss, is_sum
 from purefit.random import Key
 from purefit.tree import Tree
 
@@ -76,7 +77,7 @@ def sum_losses(loss: Loss, counts: bool = True) -> Loss:
 def _sum_over_ranks(grads: Tree, loss: Loss, carried: tuple[Tree, Tree], counts: bool) -> tuple[Tree, Loss]:
     """`carried` are the buffers and the parameters that the loss was given."""
     metrics, weight = dict(loss.metrics or {}), torch.as_tensor(loss.weight)
-    summable = {name: sums for name, sums in metrics.items() if not isinstance(sums, Kept)}
+    summable = {name: sums for name, sums in metrics.items() if is_sum(sums)}
     buffers, params = carried
     new = buffers if loss.buffers is None else loss.buffers, params if loss.params is None else loss.params
     changed = _on_any_rank(tree.map(operator.is_not, carried, new))
@@ -110,6 +111,10 @@ def _sum_over_ranks(grads: Tree, loss: Loss, carried: tuple[Tree, Tree], counts:
         if isinstance(kept, Kept):
             shares = gather(tree.to_device(kept.pairs, "cpu") if counts else ())
             summable[name] = type(kept)(tree.to_device(sum(shares, ()), weight.device))
+    if unsummed := loss.unsummed():
+        own = Loss(loss.total, loss.weight * counts, None, unsummed)
+        together = functools.reduce(Loss.plus, gather(tree.to_device(tree.detach(own), "cpu")))
+        summable |= tree.to_device(together.metrics, weight.device)
     result = Loss(total, weight, None, {name: summable[name] for name in metrics})
 
     def apply(old: Tensor, change: Tensor | None) -> Tensor:

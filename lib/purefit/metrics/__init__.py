@@ -15,12 +15,16 @@ from purefit.metrics.standard import (
     recall,
     top_k,
 )
+from purefit.unsummed import Last, Max, Min
 
 __all__ = [
     "Collector",
+    "Last",
+    "Max",
     "Meter",
     "Metric",
     "MetricSpecs",
+    "Min",
     "Tally",
     "accuracy",
     "binary_accuracy",

@@ -1,16 +1,20 @@
 """Running totals on the host. Adding to them never waits for the device; reading them does."""
 
+import math
+import numbers
 from typing import Any
 
+import numpy as np
 import optree
 import torch
 from torch import Tensor
 
 from purefit import tree
 from purefit.errors import ConfigError
-from purefit.losses import Kept, Loss, spread
+from purefit.losses import Kept, Loss, is_sum, spread
 from purefit.metrics.base import named_values
 from purefit.metrics.collected import Collector
+from purefit.unsummed import Unsummed
 
 
 class Meter:
@@ -72,12 +76,13 @@ class Tally:
         self._pending = state
         self._flat: Tensor | None = None  # all sums in one float64 vector, so that a batch is one addition
         self._collectors: dict[str, Collector] = {}
+        self._unsummed: dict[str, tuple[Unsummed, Tensor]] = {}  # each with whether any batch has counted
 
     def add(self, loss: Loss, skip: Tensor | None = None) -> None:
         """Add a batch, unless its weight is zero or the one boolean in `skip` is true."""
         loss = loss.as_tensors()
         kept = {name: pairs for name, pairs in (loss.metrics or {}).items() if isinstance(pairs, Kept)}
-        summed = {name: sums for name, sums in (loss.metrics or {}).items() if name not in kept}
+        summed = {name: sums for name, sums in (loss.metrics or {}).items() if is_sum(sums)}
         sums: Any = Loss(loss.total, loss.weight, None, summed)
         leaves: list[Tensor]
         leaves, structure = optree.tree_flatten(sums)
@@ -96,6 +101,9 @@ class Tally:
             batch = torch.cat([self._flat[:0], *(leaf.reshape(-1) for leaf in leaves)]).detach()
             void: Any = loss.weight == 0 if skip is None else skip | (loss.weight == 0)
             self._flat = self._flat + batch.masked_fill_(void, 0)
+        if unsummed := loss.unsummed():
+            counts = torch.as_tensor(loss.weight) != 0
+            self._choose(unsummed, counts if skip is None else counts & ~torch.as_tensor(skip))
         if self._collectors and not skip:
             for name, collector in self._collectors.items():
                 for prediction, target in kept[name].pairs:
@@ -104,10 +112,21 @@ class Tally:
     def add_stacked(self, losses: Loss, skips: Tensor) -> None:
         """`add` each loss along the first axis, to the same bits. They are like the last, with no `Kept`."""
         assert self._flat is not None
-        leaves = tree.leaves(Loss(losses.total, losses.weight, None, losses.metrics))
+        summed = {name: sums for name, sums in (losses.metrics or {}).items() if is_sum(sums)}
+        leaves = tree.leaves(Loss(losses.total, losses.weight, None, summed))
         rows = torch.cat([leaf.reshape(len(skips), -1).double() for leaf in leaves], 1)
-        rows.masked_fill_((skips | (losses.weight == 0))[:, None], 0)
+        rows.masked_fill_((void := skips | (losses.weight == 0))[:, None], 0)
         self._flat = torch.cat([self._flat[None], rows]).cumsum(0)[-1].clone()
+        self._choose({name: x.over_rows(~void) for name, x in losses.unsummed().items()}, ~void.all())
+
+    def _choose(self, unsummed: dict[str, Unsummed], counts: Tensor) -> None:
+        saved = (self._pending or {}).get("unsummed", {})
+        for name, new in tree.detach(unsummed).items():
+            if name not in self._unsummed:
+                value, counted = tree.to_device(saved.get(name, (new.value, counts & False)), counts.device)
+                self._unsummed[name] = type(new)(value), counted
+            old, counted = self._unsummed[name]
+            self._unsummed[name] = old.then(new, counted, counts), counted | counts
 
     def _start(self, like: Loss, kept: dict[str, Kept]) -> Tensor:
         self._collectors = {name: pairs.collector() for name, pairs in kept.items()}
@@ -130,7 +149,17 @@ class Tally:
         if self._flat is None:
             return self._pending
         collected = {name: collector.state_dict() for name, collector in self._collectors.items()}
-        return {"sums": tree.flatten(self._sums()), "collected": collected}
+        state = {"sums": tree.flatten(self._sums()), "collected": collected}
+        chosen = {
+            name: (x.value, counted)
+            for name, (x, counted) in self._unsummed.items()
+            if not is_sample(x.value)
+        }
+        return {**state, "unsummed": chosen} if chosen else state
+
+    def samples(self) -> dict[str, Any]:
+        """Each `Last` that is no single number, such as an image or a text. `values` has the others."""
+        return {name: x.value for name, (x, _) in self._unsummed.items() if is_sample(x.value)}
 
     def values(self) -> dict[str, float]:
         """The loss and each metric. Over nothing they are NaN, which is never the best score."""
@@ -138,8 +167,10 @@ class Tally:
             return {}
         sums = self._sums()
         # With the collectors' names in place, the others get the names that the step logs.
-        sums = sums._replace(metrics={**sums.metrics, **dict.fromkeys(self._collectors, Kept(()))})
+        others = dict.fromkeys([*self._collectors, *self._unsummed], Kept(()))
+        sums = sums._replace(metrics={**sums.metrics, **others})
         results = {"loss": sums.value, **sums.metric_values()}
+        results |= {name: float(x.value) for name, (x, _) in self._unsummed.items() if not is_sample(x.value)}
         if sums.weight == 0:
             results = {
                 **tree.map(lambda x: x * torch.nan, results),
@@ -149,6 +180,13 @@ class Tally:
             results |= {name: collector.result() for name, collector in self._collectors.items()}
         values = spread({name: named_values(name, result) for name, result in results.items()})
         return {name: float(value) for name, value in values.items()}
+
+
+def is_sample(value: Any) -> bool:
+    """Whether it is anything but a single number, which is all that a row of a history can hold."""
+    if isinstance(value, (Tensor, np.ndarray, np.bool_)):
+        return math.prod(value.shape) != 1
+    return not isinstance(value, numbers.Real)
 
 
 def _require_alike(before: dict[str, Any], now: dict[str, Any]) -> None:
