@@ -153,7 +153,7 @@ def _update(
         if name in logs:
             raise ConfigError(f"a metric cannot be called {name!r}: the step logs that itself")
         logs[name] = value
-    if step.log_sums:
+    if step.log_sums or loss.unsummed():  # or an epoch's row would have the mean of a maximum
         logs["sums"] = Loss(loss.total, loss.weight, {}, loss.metrics or {})
     return new_state, logs
 

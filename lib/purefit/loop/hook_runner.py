@@ -151,7 +151,7 @@ class HookRunner:
         """What the run folder's history gains for a step."""
         if self.epochs is not None and self.epochs.log == "epoch":
             return None if measured is None else self.epochs.history[-1]
-        return {**history.scalars(logs), "step": number, **(measured or {})}
+        return {**history.scalars(without_sums(logs)), "step": number, **(measured or {})}
 
     def steps_to_scan(self, done: int) -> float:
         """How many steps may be taken without showing any hook a batch."""

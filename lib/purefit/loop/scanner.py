@@ -17,6 +17,7 @@ from purefit.data.source import IndexedSource, Position, Source
 from purefit.losses import Kept, Loss
 from purefit.step import Step
 from purefit.tree import Tree
+from purefit.unsummed import Last
 
 _SECONDS = 0.25  # for which Ctrl-C and the progress bar may have to wait
 _BYTES = 2**22  # of batches
@@ -37,7 +38,9 @@ class Scanner:
     def observe(self, seconds: float, batch: Any, logs: Any) -> None:
         """A single step shows how many may follow at once. Its sums must be all that an epoch needs."""
         sums = logs.get("sums") if isinstance(logs, dict) else None
-        if not isinstance(sums, Loss) or any(isinstance(x, Kept) for x in (sums.metrics or {}).values()):
+        if not isinstance(sums, Loss) or any(
+            isinstance(x, (Kept, Last)) for x in (sums.metrics or {}).values()
+        ):
             self._steps = 0
         else:
             self._steps = int(min(_SECONDS / max(min(seconds, self._pace), 1e-6), _most_stacked(batch)))

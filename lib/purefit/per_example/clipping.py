@@ -24,6 +24,7 @@ from purefit.losses import Kept, Loss, LossFn, Sums, free_name
 from purefit.per_example import chunks
 from purefit.random import Key
 from purefit.tree import Tree
+from purefit.unsummed import Unsummed
 
 Setting: TypeAlias = float | Callable[[Tree], Tensor]
 _Result: TypeAlias = tuple[Tree, Loss]  # Dynamo cannot evaluate the subscript in a nested def
@@ -98,6 +99,8 @@ def _by_row(values: Tensor, like: Tensor) -> Tensor:
 
 def _merged(sums: Any, counts: Tensor) -> Any:
     """A metric of the whole chunk, from that of each example."""
+    if isinstance(sums, Unsummed):
+        return sums.over_rows(counts)
     if isinstance(sums, Kept):
         return tree.map(lambda x: x.flatten(0, 1) if isinstance(x, Tensor) and x.ndim > 1 else x, sums)
     return tree.map(lambda x: torch.where(_by_row(counts, x), x, 0).sum(0), sums)

@@ -17,6 +17,7 @@ from purefit.loop.hooks import scores
 from purefit.loop.hooks.events import EpochEnd, Event, Hook, PerEpoch, Row, RunStart, Values
 from purefit.losses import Loss
 from purefit.metrics import Tally
+from purefit.metrics.running import is_sample
 from purefit.tree import Tree
 
 _ROWS_OWN = ("epoch", "step", "time")
@@ -167,7 +168,8 @@ def validation(measure: Callable[[Tree, int], Mapping[str, float]]) -> Hook:
     def hook(event: Event) -> Values | None:
         if not isinstance(event, EpochEnd) or event.phase != "train":
             return None
-        return Values({f"val_{name}": float(x) for name, x in measure(event.state, event.epoch).items()})
+        measured = measure(event.state, event.epoch)
+        return Values({f"val_{name}": float(x) for name, x in measured.items() if not is_sample(x)})
 
     return PerEpoch(hook)
 
