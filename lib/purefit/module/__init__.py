@@ -1,7 +1,7 @@
 """Models: pure functions of two trees, and the way to make one from any `nn.Module`."""
 
 from purefit.module.functional import as_model, from_module, trainable_parameters
-from purefit.module.model import Model, floating_dtype, freeze, normalize_input
+from purefit.module.model import Model, floating_dtype, freeze, normalize_input, unfreeze
 
 __all__ = [
     "Model",
@@ -11,4 +11,5 @@ __all__ = [
     "from_module",
     "normalize_input",
     "trainable_parameters",
+    "unfreeze",
 ]

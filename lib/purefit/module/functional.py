@@ -50,6 +50,11 @@ def from_module(module: nn.Module) -> Model:
         params={name: memory.moved(leaf) for name, leaf in trained.items()},
         buffers={name: memory.moved(leaf) for name, leaf in named.items() if name not in trained},
         apply=opaque(_ModuleFunction(inner, paths)),
+        frozen={
+            k: k
+            for k, x in inner.named_parameters()
+            if k not in trained and x.dtype.to_real().is_floating_point
+        },
         state_names={name: paths[id(leaf)] for name, leaf in stored.items() if id(leaf) in paths},
         extra_state={name: copy.deepcopy(x) for name, x in stored.items() if name.endswith("_extra_state")},
         signature=_signature(inner),

@@ -15,6 +15,7 @@ from purefit.random import Key
 from purefit.tree import Pattern, Tree
 
 HELD = "_held_statistics"  # the keyword by which `freeze` tells a module which of its leaves are frozen
+_RELEASED = "_released_leaves"  # and that by which `unfreeze` tells `freeze` which no longer are
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,8 @@ class Model:
         buffers: What the model reads besides: running statistics, frozen weights.
         apply: `(params, buffers, key, /, *args, train, **kwargs) -> (output, buffers)`, a pure function.
         state_names: From a module, the path of the leaf behind each name in its `state_dict`.
+        frozen: For `unfreeze`, the paths of the parameters among the buffers, in the form of `params`.
+        held: For `unfreeze`, the paths of the leaves that `freeze` holds still.
         extra_state: From a module, what its layers' `get_extra_state` gave, by name. It never changes.
         signature: From a module, that of its `forward`.
     """
@@ -36,6 +39,8 @@ class Model:
     state_names: Mapping[str, str] | None = field(default=None, repr=False)
     extra_state: Mapping[str, Any] = field(default_factory=dict, repr=False)
     signature: inspect.Signature | None = field(default=None, repr=False)
+    frozen: Tree = field(default=None, repr=False, kw_only=True)
+    held: frozenset[str] = field(default=frozenset(), repr=False, kw_only=True)
 
     def replace(self, **changes: Any) -> "Model":
         """A model with other values in the named fields."""
@@ -62,19 +67,51 @@ def freeze(model: Model, pattern: Pattern) -> Model:
     moved, paths = tree.flatten(frozen), tree.map_with_path(lambda path, _: path, frozen)
     if clashes := moved.keys() & flat_buffers.keys():
         raise ConfigError(f"{sorted(clashes)} name both parameters and buffers; rename one of each")
-    is_held = tree.map_with_path(lambda path, _: path in picked, buffers)
-    held = frozenset(picked)
+    own_paths, all_held = tree.map_with_path(lambda path, _: path, buffers), frozenset(picked)
 
     def apply(params: Tree, buffers: Tree, key: Key, /, *args: Any, **kwargs: Any) -> Any:
-        own = {name: buffers[name] for name in is_held}
-        whole = tree.merge(params, tree.map(lambda path: buffers[path], paths))
+        # What `unfreeze` has since moved is among the parameters again.
+        own = {name: buffers[name] for name in own_paths if name in buffers}
+        whole = tree.merge(params, tree.map(buffers.get, paths))
+        held = all_held - (released := kwargs.pop(_RELEASED, frozenset()))
+        if inner := released & model.held:
+            kwargs[_RELEASED] = inner
         if model.state_names is not None:
             kwargs = {**kwargs, HELD: held | kwargs.get(HELD, frozenset())}
         output, changed = model.apply(whole, own, key, *args, **kwargs)
-        changed = tree.map(lambda hold, old, new: old if hold else new, is_held, own, changed or own)
+        named = {name: own_paths[name] for name in own}
+        changed = tree.map(lambda path, old, new: old if path in held else new, named, own, changed or own)
         return output, {**buffers, **changed}
 
-    return model.replace(params=trained, buffers={**buffers, **moved}, apply=apply)
+    frozen = tree.merge(tree.select(model.frozen, flat_buffers.__contains__), paths)
+    return model.replace(
+        params=trained, buffers={**buffers, **moved}, apply=apply, frozen=frozen, held=model.held | all_held
+    )
+
+
+def unfreeze(model: Model, pattern: Pattern = "*") -> Model:
+    """Undo `freeze`, or a module's `requires_grad=False`, for the leaves that `pattern` picks.
+
+    They keep the values that they have now, so a trained model can go on with more of its parameters. Layers
+    that `freeze` put in eval mode train again. Buffers that never were parameters stay buffers.
+    """
+    buffers = tree.flatten(model.buffers)
+    picked = tree.match({**tree.flatten(model.params), **buffers}, pattern) & buffers.keys()
+    paths = tree.select(model.frozen, picked.__contains__)
+    moved, released = tree.flatten(paths), model.held & picked
+    if not moved and not released:
+        some = sorted(buffers.keys() & {*tree.flatten(model.frozen), *model.held})[:8]
+        raise ConfigError(f"nothing that {pattern!r} picks is frozen; the first frozen paths are {some}")
+
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        return model.apply(*args, **{**kwargs, _RELEASED: released | kwargs.get(_RELEASED, frozenset())})
+
+    return model.replace(
+        params=tree.merge(model.params, tree.map(buffers.get, paths)),
+        buffers={name: x for name, x in model.buffers.items() if name not in moved},
+        apply=apply if released else model.apply,
+        held=model.held - released,
+    )
 
 
 def normalize_input(
