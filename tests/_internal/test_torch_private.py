@@ -151,6 +151,14 @@ def test_the_hooks_of_a_tensor_and_the_function_of_a_node():
     assert [torch_private.function_of(y.grad_fn) for y in (Twice.apply(x), x * 2)] == [Twice, None]
 
 
+def test_the_next_node_and_the_running_one():
+    x, number, seen = torch.ones((), requires_grad=True), torch_private.next_node_number(), []
+    (y := x.exp()).grad_fn.register_prehook(lambda grads: seen.append(torch_private.running_node()))
+    y.backward()
+    assert torch_private.node_number(y.grad_fn) == number
+    assert (seen, torch_private.running_node()) == ([y.grad_fn], None)
+
+
 def test_a_shallow_copy_of_a_layer_has_tables_of_its_own():
     twin = torch_private.shallow_copy(layer := nn.BatchNorm1d(2), torch.neg, id)
     assert torch_private.buffers_of(twin)["running_var"].equal(-layer.running_var) and twin.eps == layer.eps

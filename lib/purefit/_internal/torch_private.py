@@ -66,6 +66,15 @@ def node_number(node: torch.autograd.graph.Node) -> int:
     return node._sequence_nr()
 
 
+def next_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_node() -> torch.autograd.graph.Node | None:
+    """The node whose backward pass encloses the caller."""
+    return torch._C._current_autograd_node()
+
+
 def is_sole_owner(tensor: Tensor) -> bool:
     """Whether no view, array or autograd graph can see the memory of `tensor`."""
     storage = tensor.untyped_storage()  # itself one of the storage's two users
