@@ -23,6 +23,7 @@ from purefit.loop import guards, resuming
 from purefit.loop.hook_runner import HookRunner, without_sums
 from purefit.loop.identity.comparison import Probe
 from purefit.loop.identity.trial_states import buffer_paths
+from purefit.loop.replays import Replays
 from purefit.loop.scanner import Scanner
 from purefit.loop.signals import StopRequests
 from purefit.loop.skips import SkipWatch
@@ -61,7 +62,7 @@ class Runner:
             by_hand = hooks.epochs is None or not hooks.epochs.save
             start = resuming.open_run(stack, self.journal, reader, state, config, probe, by_hand=by_hand)
             state, done, extras = start.state, start.done, start.extras
-            self.skips = SkipWatch(self.max_nonfinite, reader.start, extras)
+            self.skips = SkipWatch(self.max_nonfinite, reader.start, extras, Replays(self.step, state))
             self.outcomes = Outcomes(extras.get("outcomes"))
             hooks.begin(stack, done, extras)
             if extras.get("yielded") is False and not self._is_last(done):
@@ -90,14 +91,16 @@ class Runner:
         done, device, cut_graph = start.done, tree.device(state), guards.GraphCutter(state)
         while item is not None:
             done, item = done + 1, item._replace(batch=nested.to_device(item.batch, device))
-            began = time.perf_counter()
+            began, before = time.perf_counter(), state
             with self.outcomes:
                 state, logs, measured = hooks.take(self.step, state, item, done)
             if self.scanner is not None and measured is None:
                 self.scanner.observe(time.perf_counter() - began, item.batch, logs)
             self.unsaved = None
             state, logs = cut_graph(state, logs)
-            self.skips.add(logs, done, item.batch)
+            self.skips.replays.add_step(done, before, state, item.batch)
+            del before
+            self.skips.add(logs, done)
             if is_last := self._is_last(done):
                 self.skips.finish(done)
             if done == start.done + 1:
@@ -138,12 +141,14 @@ class Runner:
         with self.outcomes:
             if (scanned := self.scanner.take(self.step, state, item.after, max_steps)) is None:
                 return None
-        state, logs = scanned
+        before, (state, logs) = state, scanned
         flags = logs["nonfinite"].tolist()
         done, position = done + len(flags), Position(item.after.epoch, item.after.done + len(flags))
         self.unsaved = None
         self.hooks.after_scan(done, logs)
-        self.skips.add_flags(flags, done, self._batches_before(done, position))
+        numbers = range(done - len(flags) + 1, done + 1)
+        self.skips.replays.add(numbers, before, state, self._batches_before(done, position))
+        self.skips.add_flags(flags, done)
         if self.journal is not None:
             self.unsaved = _Unsaved(done, state, None, item._replace(after=position), guards.Seal(state))
         return state, done, position
@@ -193,7 +198,7 @@ class Runner:
                     f"step {unsaved.done:,} is not saved: its state has been written over", stacklevel=1
                 )
             else:
-                self.skips.check(unsaved.done)
+                self.skips.check(unsaved.done, alone=True)
                 extras = {
                     "position": unsaved.item.position()._asdict(),
                     "logs": _storable(without_sums(unsaved.logs) if self.hooks.epochs else unsaved.logs),
