@@ -5,6 +5,18 @@ import hypothesis
 import pytest
 import torch
 
+# Before anything imports the trackers: no test, and no process that a test starts, may reach their makers.
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}
+for name in (
+    "MLFLOW_TRACKING_URI",
+    "MLFLOW_EXPERIMENT_ID",
+    "MLFLOW_EXPERIMENT_NAME",
+    "WANDB_RUN_ID",
+    "WANDB_DIR",
+):
+    os.environ.pop(name, None)
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )
@@ -23,6 +35,12 @@ def _same_threads():
     yield
     if torch.get_num_threads() != before:
         torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_wandb_folders(tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("wandb"))
+    os.environ |= dict.fromkeys(["WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"], folder)
 
 
 @pytest.fixture(scope="session")

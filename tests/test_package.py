@@ -15,7 +15,7 @@ import importlib, pkgutil, sys
 
 for name in "ctranslate2 flax jax lightning matplotlib optax poutyne pyarrow scipy sklearn".split():
     sys.modules[name] = None
-for name in "huggingface_hub tensorboard torchdata torchmetrics transformers".split():
+for name in "huggingface_hub mlflow tensorboard torchdata torchmetrics transformers wandb".split():
     sys.modules[name] = None
 
 import purefit as pf
@@ -33,6 +33,8 @@ pf.fit(torch.nn.Linear(2, 1), "adam", "mse", (torch.ones(4, 2), torch.ones(4)), 
 for feature in (
     lambda: pf.hooks.plot("curves.png"),
     lambda: pf.hooks.tensorboard("logs"),
+    pf.hooks.wandb,
+    pf.hooks.mlflow,
     lambda: list(Corpus(["pairs.parquet"])),
     lambda: datasets.fetch("wmt14"),
 ):
@@ -48,7 +50,8 @@ def test_every_module_imports_and_fit_runs_without_the_extras(tmp_path):
         [sys.executable, "-c", WITHOUT_EXTRAS], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    needs = [("plot", "matplotlib"), ("tensorboard", "tensorboard"), ("wmt", "pyarrow"), ("wmt", "pyarrow")]
+    needs = [("plot", "matplotlib"), ("tensorboard", "tensorboard"), ("wandb", "wandb"), ("mlflow", "mlflow")]
+    needs += [("wmt", "pyarrow"), ("wmt", "pyarrow")]
     assert done.stdout.splitlines() == [
         f"this needs purefit's {extra!r} extra: pip install {package}" for extra, package in needs
     ]

@@ -14,16 +14,12 @@ from purefit.loop.hooks.events import (
     Stop,
     Values,
 )
-from purefit.loop.hooks.loggers import (
-    csv_log,
-    gradient_statistics,
-    layer_statistics,
-    picture,
-    plot,
-    plot_history,
-    tensorboard,
-)
+from purefit.loop.hooks.loggers import csv_log, picture, plot, plot_history
 from purefit.loop.hooks.scores import early_stopping, reduce_on_plateau
+from purefit.loop.hooks.statistics import gradient_statistics, layer_statistics
+from purefit.loop.hooks.trackers.for_mlflow import mlflow
+from purefit.loop.hooks.trackers.for_tensorboard import tensorboard
+from purefit.loop.hooks.trackers.for_wandb import wandb
 
 __all__ = [
     "BatchEnd",
@@ -43,10 +39,12 @@ __all__ = [
     "early_stopping",
     "gradient_statistics",
     "layer_statistics",
+    "mlflow",
     "picture",
     "plot",
     "plot_history",
     "reduce_on_plateau",
     "tensorboard",
     "validation",
+    "wandb",
 ]

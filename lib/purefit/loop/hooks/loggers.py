@@ -1,19 +1,17 @@
-"""Hooks that record a run. On several ranks, only rank 0 writes."""
+"""Hooks that keep a run's history in a file. On several ranks, only rank 0 writes."""
 
 import csv
+import functools
 import io
 from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from purefit import distributed, tree
+from purefit import distributed
 from purefit._internal import files
-from purefit.errors import ConfigError, import_extra, require_positive
-from purefit.loop.hooks.events import BatchEnd, EpochEnd, Event, Hook, PerEpoch, Row, RunEnd, RunStart
-from purefit.tree import Tree
+from purefit.errors import ConfigError, import_extra
+from purefit.loop.hooks.events import EpochEnd, Event, Hook, PerEpoch, Row, RunEnd, RunStart
 
 
 def _columns(history: Sequence[Row]) -> list[str]:
@@ -79,12 +77,18 @@ def plot_history(history: Sequence[Row]) -> Any:
         axes.set_xlabel(clock)
         axes.locator_params("x", integer=True)
         axes.legend()
+    # A notebook draws a figure by itself only once pyplot has made one.
+    vars(figure)["_repr_png_"] = functools.partial(_content, figure, "png")
     return figure
 
 
 def picture(history: Sequence[Row], format: str = "png") -> bytes:
     """`plot_history` as the content of a file."""
-    plot_history(history).savefig(content := io.BytesIO(), format=format)
+    return _content(plot_history(history), format)
+
+
+def _content(figure: Any, format: str) -> bytes:
+    figure.savefig(content := io.BytesIO(), format=format)
     return content.getvalue()
 
 
@@ -100,67 +104,3 @@ def plot(path: str | PathLike[str], rows: Callable[[Sequence[Row]], Sequence[Row
         files.write_whole(file, picture(history if rows is None else rows(history), file.suffix[1:] or "png"))
 
     return _keeping(file, write, at_end=rows is not None)  # only then has a run folder all its rows
-
-
-def layer_statistics(grads: Tree) -> dict[str, Row]:
-    """The mean, standard deviation, least and greatest value, mean size and norm of each leaf, by path."""
-    flat = {path: leaf.double() for path, leaf in tree.flatten(grads).items() if leaf.numel()}
-    names = ("mean", "std", "min", "max", "abs_mean", "norm")
-    rows = [
-        torch.stack([x.mean(), x.std(correction=0), x.min(), x.max(), x.abs().mean(), x.norm()])
-        for x in flat.values()
-    ]
-    return {
-        path: dict(zip(names, row, strict=True))
-        for path, row in zip(flat, torch.stack(rows).tolist(), strict=True)
-    }
-
-
-def gradient_statistics(report: Callable[[int, dict[str, Row]], Any], every: int = 100) -> Hook:
-    """Call `report(step, layer_statistics(gradients))` every so many steps, for one more backward pass."""
-    require_positive(every=every)
-
-    def hook(event: Event) -> None:
-        if isinstance(event, BatchEnd) and event.phase == "train" and event.step % every == 0:
-            if event.gradients is None:
-                raise ConfigError(
-                    "gradient statistics need fit's loss or a step from make_train_step; a custom step was "
-                    "given without one"
-                )
-            grads = event.gradients()
-            if distributed.is_main():
-                report(event.step, layer_statistics(grads))
-
-    return hook
-
-
-def tensorboard(folder: str | PathLike[str], *, gradients_every: int | None = None) -> Hook:
-    """Log each epoch's row to TensorBoard by step, and gradient statistics every so many steps."""
-    summary_writer = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
-    writers: list[Any] = []
-
-    def write(step: int, values: Row) -> None:
-        for writer in writers:
-            for name, value in values.items():
-                writer.add_scalar(name, value, step)
-            writer.flush()
-
-    def write_layers(step: int, layers: dict[str, Row]) -> None:
-        write(step, {f"gradient_{name}/{path}": x for path, row in layers.items() for name, x in row.items()})
-
-    gradients = gradients_every and gradient_statistics(write_layers, gradients_every)
-
-    def hook(event: Event) -> None:
-        if event.phase != "train":
-            return
-        if isinstance(event, RunStart) and distributed.is_main():
-            # What a killed run logged after its last checkpoint is hidden, since it will be logged again.
-            writers[:] = [summary_writer(str(folder), purge_step=event.step + 1)]
-        elif isinstance(event, EpochEnd):
-            write(int(event.values["step"]), {k: x for k, x in event.values.items() if k != "step"})
-        elif isinstance(event, RunEnd) and writers:
-            writers.pop().close()
-        elif gradients:
-            gradients(event)
-
-    return hook if gradients else PerEpoch(hook)
