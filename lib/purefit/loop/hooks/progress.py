@@ -1,6 +1,6 @@
 """The progress display: a bar in a terminal or notebook, and a line now and then in a log file."""
 
-import importlib.util
+import importlib
 import time
 from datetime import timedelta
 from types import TracebackType
@@ -29,10 +29,11 @@ class Progress:
         """`unit` names what the loss's weight counts. Without it, the speed is in steps."""
         self._steps, self._unit = steps, unit
         self._console = console or Console(stderr=True, quiet=not distributed.is_main())
-        live = self._console.is_terminal
-        if self._console.is_jupyter:  # rich redraws in a notebook through a widget
-            live = importlib.util.find_spec("ipywidgets") is not None
-        self._interval = 0.5 if live else 30.0
+        live = self._console.is_terminal and not self._console.is_jupyter
+        # In a notebook, rich could redraw only through a widget, which needs a package and is not saved.
+        self._in_notebook = self._console.is_jupyter and not self._console.quiet
+        self._output: Any = None
+        self._interval = 0.5 if live or self._in_notebook else 30.0
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=None),
             progress.TextColumn("{task.description}", markup=False),
@@ -49,6 +50,8 @@ class Progress:
     def __enter__(self) -> "Progress":
         if not self._bar.disable:
             self._bar.start()
+        elif self._in_notebook:
+            self._show()
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -103,10 +106,18 @@ class Progress:
             if self._steps:
                 parts.append(f"{timedelta(seconds=round(self._pace * max(self._steps - step, 0)))} left")
         self._drawn = now, step, weight
-        if self._bar.disable:
+        self._bar.update(self._task, completed=step, description="  ".join(parts), refresh=True)
+        if self._in_notebook:
+            self._show()
+        elif self._bar.disable:
             self.say("  ".join(parts))
+
+    def _show(self) -> None:
+        bar = self._bar.make_tasks_table(self._bar.tasks)
+        if self._output is None:
+            self._output = importlib.import_module("IPython.display").display(bar, display_id=True)
         else:
-            self._bar.update(self._task, completed=step, description="  ".join(parts), refresh=True)
+            self._output.update(bar)
 
 
 class _MemberLosses:
