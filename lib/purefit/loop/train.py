@@ -1,8 +1,6 @@
 """The loop: a fold of a step over batches, as an iterator."""
 
-import atexit
 import os
-import weakref
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
@@ -12,7 +10,7 @@ from purefit.checkpoint.journal import Journal
 from purefit.data import Batches, kinds
 from purefit.data.source import Position, Source
 from purefit.errors import ConfigError, WrongTypeError, require_count, require_positive
-from purefit.loop import resuming
+from purefit.loop import leftovers, resuming
 from purefit.loop.hook_runner import HookRunner
 from purefit.loop.hooks.events import Hook
 from purefit.loop.identity import trial_states
@@ -101,11 +99,6 @@ def train(
     scanner = Scanner.of(source, micro_batches) if scan else None
     runner = Runner(step, reader, save_every, save_minutes, max_nonfinite, watching, scanner, journal)
     states = runner.run(state, config, probe or None)
-    if journal is not None:  # a variable may still hold the loop, and Python closes that too late to save
-        atexit.register(_close, weakref.ref(states))
+    if journal is not None:
+        leftovers.register(states, journal.folder)
     return states
-
-
-def _close(reference: "weakref.ref[Generator[Any, None, None]]") -> None:
-    if (states := reference()) is not None and not states.gi_running:  # type: ignore[attr-defined]
-        states.close()
