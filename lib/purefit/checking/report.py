@@ -1,6 +1,7 @@
 """What a check found."""
 
 from dataclasses import dataclass, fields
+from typing import Any
 
 from purefit._internal.text import printable
 
@@ -58,3 +59,6 @@ class Report:
     def __str__(self) -> str:
         rows = ((field.name.replace("_", " "), str(getattr(self, field.name))) for field in fields(self))
         return "\n".join(f"{title:15}" + text.replace("\n", "\n" + " " * 15) for title, text in rows)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))  # for a notebook
