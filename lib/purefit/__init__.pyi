@@ -26,6 +26,8 @@ from .compiler.jitted import jit as jit
 from .compiler.jitted import trace as trace
 from .compiler.program import Program as Program
 from .compiler.scanning import scan as scan
+from .debugging import Culprit as Culprit
+from .debugging import find_nonfinite as find_nonfinite
 from .distributed import all_reduce as all_reduce
 from .errors import CheckpointError as CheckpointError
 from .errors import ConfigError as ConfigError
@@ -53,10 +55,12 @@ from .gradients import gradient as gradient
 from .loop.hooks.progress import Progress as Progress
 from .loop.train import train as train
 from .losses import Loss as Loss
+from .mean_gradients import mean_gradient as mean_gradient
 from .module import Model as Model
 from .module import freeze as freeze
 from .module import from_module as from_module
 from .module import normalize_input as normalize_input
+from .module import unfreeze as unfreeze
 from .module.precision import fastest_precision as fastest_precision
 from .module.precision import with_precision as with_precision
 from .module.remat import remat as remat

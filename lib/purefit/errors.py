@@ -46,7 +46,13 @@ class TransformError(PurefitError, RuntimeError):
 
 
 class DivergedError(PurefitError):
-    """Gradients were not finite for many steps in a row, or for a large share of the steps."""
+    """Gradients were not finite for many steps in a row, or for a large share of the steps.
+
+    Attributes:
+        culprit: The `pf.Culprit` that running a failed step again has shown, or `None`.
+    """
+
+    culprit: Any = None
 
 
 class NonFiniteDataError(DivergedError, DataError):
