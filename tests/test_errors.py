@@ -14,6 +14,8 @@ LIBRARY = Path(pf.__file__).parent
 NOT_REFUSALS = {
     "__main__.py": {"SystemExit"},
     "losses.py": {"NotImplementedError"},
+    "unsummed.py": {"NotImplementedError"},
+    "loop/hooks/trackers/tracker.py": {"NotImplementedError"},
     "translation/corpus/cache.py": {"IndexError"},
     "_internal/dynamo.py": {"AttributeError"},
     "compiler/cpu/codegen.py": {"ValueError"},
