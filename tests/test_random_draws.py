@@ -109,11 +109,19 @@ def test_draws_are_the_same_under_vmap():
     assert torch.get_rng_state().equal(before)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.inductor)])
-def test_draws_are_the_same_under_jit(backend):
-    jitted = pf.jit(draws, backend=backend, by_layer=False)
+def test_draws_are_the_same_under_jit():
+    jitted = pf.jit(draws, backend="aot_eager")
     for seed in range(5):
         assert_identical(jitted(key(seed)), draws(key(seed)))
+
+
+@pytest.mark.inductor
+def test_generated_code_rounds_no_draw_differently():
+    def large(one, logits):
+        return categorical(one, logits, shape=5000), truncated_normal(one, -2, 2, 5000)
+
+    logits = pf.random.normal(key(0), 50)
+    assert_identical(pf.jit(large)(key(1), logits), large(key(1), logits))
 
 
 @pytest.mark.parametrize(

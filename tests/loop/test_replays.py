@@ -72,12 +72,18 @@ def test_the_step_is_run_again_with_its_own_key(donate):
 def test_an_update_that_spoils_the_weights_is_named_and_not_the_step_after_it(width):
     net = nn.Sequential(nn.Linear(4, 4), Apply(lambda x: x * torch.tensor([0, 1, 1, 1])), nn.Linear(4, 1))
     net.spare = nn.Parameter(torch.zeros(width))
-    optimizer = pf.optim.by_path({"spare": pf.optim.sgd(0.1), "*": SIGN_DESCENT})
     with pytest.raises(pf.DivergedError, match="div in the update") as caught:
         pf.fit(
-            net, optimizer, "mse", spoilt_from(99), epochs=1, batch_size=2, progress=False, max_nonfinite=2
+            net, SIGN_DESCENT, "mse", spoilt_from(99), epochs=1, batch_size=2, progress=False, max_nonfinite=2
         )
     assert ("In step 1, div" if width == 4 else "was given NaN in state.params.0.") in str(caught.value)
+
+
+def test_an_overflow_in_a_stock_optimizer():
+    x, y = spoilt_from(99)
+    with pytest.raises(pf.DivergedError, match=r"In step 1, \w+ in the update.* made -?inf") as caught:
+        pf.fit(network(), pf.optim.sgd(3e38), "mse", (x * 99, y), epochs=1, batch_size=2, progress=False)
+    assert caught.value.culprit.leaf.startswith("state.params")
 
 
 def test_a_run_that_ends_on_a_good_step_names_an_earlier_one():

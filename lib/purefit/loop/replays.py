@@ -101,7 +101,7 @@ class Replays:
         cause = find_nonfinite(self._step, tree.map_with_path(_mended, arguments[0]), arguments[1])
         if cause and cause.phase == "update":
             return f"{text}. With zeros in the place of such values, {cause}", cause
-        return text, found
+        return f"{text}. Unless that was there from the start, an earlier update wrote it", found
 
     def _arguments(self, taken: list[Taken], number: int) -> tuple[Tree, Any] | None:
         """The state and batch of step `number`, if that very state can be had."""

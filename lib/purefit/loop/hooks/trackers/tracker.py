@@ -9,6 +9,7 @@ from purefit import distributed, tree
 from purefit.errors import require_count
 from purefit.loop.hooks.events import BatchEnd, BatchStart, EpochEnd, EpochStart, Event, Row, RunStart
 from purefit.loop.hooks.trackers import values
+from purefit.losses import free_name
 
 # A killed client loses what it had not yet written out, so checkpoints hold the numbers that may be.
 _RECENT_SECONDS, _RECENT_STEPS = 60.0, 1000
@@ -34,6 +35,7 @@ class Tracker:
         self._logs: Any = None
         self._row: Row = {}
         self._measured: dict[str, Any] = {}
+        self._evaluated: Any = None  # the logs of an evaluation's newest batch
 
     def open(self, run_id: str | None, step: int) -> str | None:
         """Begin a run of the service's, or go on in that one from a checkpoint at `step`. Gives its id."""
@@ -52,15 +54,23 @@ class Tracker:
         elif not self._is_open:
             return
         elif event.phase != "train":
-            if isinstance(event, BatchEnd) and event.phase != "predict" and event.logs["weight"] != 0:
-                prefix = "val" if event.phase == "valid" else event.phase
-                self._measured |= {f"{prefix}_{name}": x for name, x in event.logs.items()}
+            self._see_evaluation(event)
         elif isinstance(event, BatchEnd):
             self._step, self._logs = event.step, event.logs
         elif isinstance(event, EpochEnd):
             self._row = event.values  # later hooks may still add to it
         elif isinstance(event, (BatchStart, EpochStart)):
             self._flush()
+
+    def _see_evaluation(self, event: Event) -> None:
+        """Keep the samples of its last batch. Those of a second set get a number."""
+        if isinstance(event, BatchEnd) and event.phase != "predict" and event.logs["weight"] != 0:
+            self._evaluated = event.logs
+        elif isinstance(event, EpochEnd):
+            prefix = "val" if event.phase == "valid" else event.phase
+            for name, x in values.split(self._evaluated)[1].items():
+                self._measured[free_name(f"{prefix}_{name}", self._measured)] = x
+            self._evaluated = None
 
     def after_scan(self, step: int, logs: Any) -> None:
         if self._is_open:
@@ -124,7 +134,7 @@ class Tracker:
         numbers = {f"batch/{name}": x for name, x in numbers.items()} if is_due else {}
         if numbers:
             self._recent.append((time.monotonic(), self._step, numbers))
-        self._send(self._step, numbers | _without_step(row), samples | values.split(measured)[1])
+        self._send(self._step, numbers | _without_step(row), samples | measured)
 
     def _send(self, step: int, numbers: Row, samples: dict[str, Any]) -> None:
         try:
