@@ -37,6 +37,12 @@ def test_inside_transform():
     assert (seen, torch_private.inside_transform()) == ([True], False)
 
 
+def test_whether_a_profiler_listens():
+    with torch.profiler.profile():
+        assert torch_private.is_profiling()
+    assert not torch_private.is_profiling()
+
+
 def test_swapping_a_layers_tensors():
     layer = nn.BatchNorm1d(2)
     swapped = {name: x * 1 for name, x in torch_private.own_tensors(layer).items()}
@@ -202,6 +208,7 @@ def test_the_next_node_and_the_running_one():
 
 def test_a_shallow_copy_of_a_layer_has_tables_of_its_own():
     twin = torch_private.shallow_copy(layer := nn.BatchNorm1d(2), torch.neg, id)
+    assert torch_private.children_of(nn.Sequential(layer)) == {"0": layer}
     assert torch_private.buffers_of(twin)["running_var"].equal(-layer.running_var) and twin.eps == layer.eps
 
 

@@ -28,6 +28,10 @@ def inside_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
 def own_tensors(module: torch.nn.Module) -> dict[str, Any]:
     """The parameters and buffers of this layer alone, with those that are `None`."""
     return {**module._parameters, **module._buffers}
@@ -36,6 +40,11 @@ def own_tensors(module: torch.nn.Module) -> dict[str, Any]:
 def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
     """The tables of the hooks that see its calls. They stay the same objects as hooks come and go."""
     return [module._forward_hooks, module._forward_pre_hooks, *GLOBAL_HOOKS]
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The layer's own table of them."""
+    return module._modules
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
