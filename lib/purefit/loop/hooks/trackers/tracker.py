@@ -57,8 +57,8 @@ class Tracker:
             self._see_evaluation(event)
         elif isinstance(event, BatchEnd):
             self._step, self._logs = event.step, event.logs
-        elif isinstance(event, EpochEnd):
-            self._row = event.values  # later hooks may still add to it
+        elif hasattr(event, "values"):
+            self._row = event.values  # the history's new row, to which later hooks may still add
         elif isinstance(event, (BatchStart, EpochStart)):
             self._flush()
 
