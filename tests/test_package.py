@@ -15,7 +15,9 @@ import importlib, pkgutil, sys
 
 for name in "ctranslate2 flax jax lightning matplotlib optax poutyne pyarrow scipy sklearn".split():
     sys.modules[name] = None
-for name in "huggingface_hub mlflow tensorboard torchdata torchmetrics transformers wandb".split():
+for name in "datasets huggingface_hub mlflow pandas tensorboard torchdata torchmetrics".split():
+    sys.modules[name] = None
+for name in "transformers wandb".split():
     sys.modules[name] = None
 
 import purefit as pf

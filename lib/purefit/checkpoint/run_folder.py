@@ -1,6 +1,7 @@
 """A folder that belongs to one run: its lock, and the record of what the run is."""
 
 import json
+import os
 import platform
 import warnings
 from collections.abc import Collection, Iterator
@@ -16,7 +17,7 @@ from purefit import tree, version
 from purefit._internal import files
 from purefit._internal.text import printable
 from purefit.checkpoint import Directory
-from purefit.errors import RunFolderError
+from purefit.errors import RunFolderError, WrongTypeError
 
 Record: TypeAlias = dict[str, Any]
 
@@ -24,6 +25,14 @@ VERSION = 2
 RECORD, LOCK = "run.json", ".lock"
 LOOP_SECTIONS = ("id", "train", "environment", "probe")
 WHERE_KNOWN = "attributes"  # values under this key are compared only if both runs have them
+_PARENT: dict[str, Any] = {
+    "folder": str,
+    "id": str | None,
+    "step": int,
+    "position": list,
+    "comparable_after": int,
+    "best_step": int | None,
+}
 WAYS_ON = (
     "To start a new run, choose another folder, or delete this run with overwrite=True "
     "(--overwrite for `purefit train`)"
@@ -37,6 +46,11 @@ class Held(NamedTuple):
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+
+def require_path(run_dir: Any) -> None:
+    if not isinstance(run_dir, str | os.PathLike | None):
+        raise WrongTypeError(f"run_dir must be a path, not {run_dir!r}")
 
 
 @contextmanager
@@ -82,7 +96,18 @@ def read_record(run_dir: Directory) -> dict[str, Any]:
         raise RunFolderError(
             f"{path} has format {written}, and this purefit reads up to {VERSION}; upgrade it"
         )
+    if not _is_usable(record.get("train", {})):
+        raise RunFolderError(f'{path} is damaged in its section "train"')
     return record
+
+
+def _is_usable(settings: Any) -> bool:
+    """Most settings are only compared. These are also acted on."""
+    if not isinstance(settings, dict) or not isinstance(settings.get("micro_batches"), int | None):
+        return False
+    return (parent := settings.get("parent")) is None or (
+        isinstance(parent, dict) and all(isinstance(parent.get(k, ...), kind) for k, kind in _PARENT.items())
+    )
 
 
 def _write_record(run_dir: Directory, record: dict[str, Any]) -> None:

@@ -27,6 +27,8 @@ class Batches:
         describe: Gives what decides the batches, as JSON values. A run folder refuses other data by it.
         indices: `(epoch, index in the epoch) -> which examples those are`, where that is known.
         shuffles: Whether the order changes from epoch to epoch, where that is known.
+        batch_size: That of a full batch, where that is known.
+        rebatched: `size ->` the same examples in the same order, in batches of that size, or `None`.
     """
 
     load: Callable[[int, int], Any]
@@ -34,6 +36,8 @@ class Batches:
     describe: Callable[[], dict[str, Any]] = dict
     indices: Callable[[int, int], Tensor] | None = None
     shuffles: bool | None = None
+    batch_size: int | None = None
+    rebatched: Callable[[int], "Batches | None"] = lambda size: None
 
     def __getitem__(self, number: int) -> Any:
         if number < 0:
@@ -49,7 +53,11 @@ class Batches:
 
     def map(self, fn: Callable[[Any], Any]) -> "Batches":
         """These batches, each passed through the pure function `fn`."""
-        return dataclasses.replace(self, load=lambda epoch, index: fn(self.load(epoch, index)))
+        return dataclasses.replace(
+            self,
+            load=lambda epoch, index: fn(self.load(epoch, index)),
+            rebatched=lambda size: (other := self.rebatched(size)) and other.map(fn),
+        )
 
 
 @dataclass(frozen=True)
@@ -72,7 +80,7 @@ def epoch_orders(size: int, seed: int) -> Callable[[int], Tensor]:
 def batches(
     data: Tree, batch_size: int, seed: int = 0, *, shuffle: bool = True, drop_last: bool = False
 ) -> Batches:
-    """Batches of the rows of a tree of tensors or arrays, in a new order each epoch.
+    """Batches of the rows of a tree of tensors, arrays or pandas frames, in a new order each epoch.
 
     Which rows make batch `n` depends on `seed` and `n` alone. An epoch's last batch is smaller where the
     size does not divide, which costs a compiled step a second compilation, unless `drop_last` leaves it out.
@@ -82,12 +90,13 @@ def batches(
     """
     if batch_size < 1:
         raise ConfigError(f"batch_size must be at least 1, not {batch_size}")
+    data = nested.map_parts(lambda part: part, data)  # a frame becomes an array once, and not for each batch
     for part in nested.parts(data):
         if part is not None and not (isinstance(part, (list, tuple)) or nested.row_counts(part)):
             raise DataError(
-                f"each part of the data must be a tensor, an array or a list of strings, with one row for "
-                f"each example, but one is the {type(part).__name__} {part!r:.40}. "
-                "Convert tables and lists of numbers with np.asarray"
+                f"each part of the data must be a tensor, an array, a frame or a list of strings, with one "
+                f"row for each example, but one is the {type(part).__name__} {part!r:.40}. "
+                "Convert other tables and lists of numbers with np.asarray, and ask a tokenizer for tensors"
             )
     sizes = [nested.batch_size(part) for part in nested.parts(data) if part is not None]
     if len(set(sizes)) > 1:
@@ -119,5 +128,11 @@ def batches(
         }
         return {"examples": size, "fingerprint": fingerprint(data), **settings}
 
+    def rebatched(other: int) -> Batches | None:
+        drops_others = drop_last and size % other != size % batch_size
+        return None if drops_others else batches(data, other, seed, shuffle=shuffle, drop_last=drop_last)
+
     per_epoch = size // batch_size if drop_last else -(-size // batch_size)
-    return Batches(StackingLoad(load, stacked), per_epoch, describe, rows, shuffle)
+    return Batches(
+        StackingLoad(load, stacked), per_epoch, describe, rows, shuffle, int(batch_size), rebatched
+    )

@@ -35,7 +35,7 @@ from purefit.loop.hooks.events import (
 from purefit.loop.hooks.progress import Progress
 from purefit.losses import Loss
 from purefit.metrics import MetricSpecs, Tally
-from purefit.module import Model
+from purefit.module import Model, keywords
 from purefit.module.precision import Precision
 from purefit.module.scope import Scope
 from purefit.module.supervised import forward, inputs_and_target
@@ -220,7 +220,10 @@ def predictions(
     def run(params: Tree, buffers: Tree, batch: Any, key: Key) -> Any:
         if has_targets is None:
             _require_inputs_alone(model, batch)
-        inputs, target = inputs_and_target(batch) if has_targets else (batch, None)
+        if isinstance(batch, Mapping):
+            inputs, target = keywords.arguments(batch, model.signature), keywords.labels_of(batch)
+        else:
+            inputs, target = inputs_and_target(batch) if has_targets else (batch, None)
         try:
             with Scope() as scope:
                 output, changed = call(params, buffers, inputs, key, False)
@@ -229,7 +232,7 @@ def predictions(
             if not has_targets and isinstance(batch, (tuple, list)) and len(batch) == 2:
                 error.add_note("If the data holds pairs (inputs, target), pass has_targets=True.")
             raise
-        output = nested.map_tensors(Tensor.detach, output)
+        output = nested.map_tensors(Tensor.detach, keywords.without_loss(output))
         return (output, target), *tree.detach((written, changed))
 
     seen = 0

@@ -11,7 +11,7 @@ from typing import Any
 from purefit import distributed
 from purefit._internal import files
 from purefit.errors import ConfigError, import_extra
-from purefit.loop.hooks.events import EpochEnd, Event, Hook, PerEpoch, Row, RunEnd, RunStart
+from purefit.loop.hooks.events import Event, Hook, NewRow, PerEpoch, Row, RunEnd, RunStart
 
 
 def _columns(history: Sequence[Row]) -> list[str]:
@@ -26,11 +26,8 @@ def _keeping(path: Path, write: Callable[[Sequence[Row], int], None], *, at_end:
             return
         if isinstance(event, RunStart):
             path.parent.mkdir(parents=True, exist_ok=True)
-        if (
-            isinstance(event, (RunStart, EpochEnd, RunEnd) if at_end else (RunStart, EpochEnd))
-            and event.history
-        ):
-            write(event.history, len(event.history) - 1 if isinstance(event, EpochEnd) else 0)
+        if isinstance(event, (RunStart, NewRow, RunEnd) if at_end else (RunStart, NewRow)) and event.history:
+            write(event.history, len(event.history) - 1 if isinstance(event, NewRow) else 0)
 
     return PerEpoch(hook)
 
@@ -67,7 +64,8 @@ def plot_history(history: Sequence[Row]) -> Any:
         raise ConfigError("the history has nothing to plot")
     width, height = min(3, len(names)), -(-len(names) // 3)
     figure = import_extra("matplotlib.figure", "plot").Figure((4 * width, 3 * height), layout="constrained")
-    clock = "epoch" if "epoch" in history[0] else "step"
+    by_epoch = "epoch" in history[0] and len({row.get("epoch") for row in history}) == len(history)
+    clock = "epoch" if by_epoch else "step"
     for number, name in enumerate(names, 1):
         axes = figure.add_subplot(height, width, number)
         for column, label in ((name, "training"), (f"val_{name}", "validation")):
