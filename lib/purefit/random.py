@@ -277,7 +277,7 @@ def choice(
     >>> sorted(choice(key(0), torch.tensor([10, 20, 30]), 3, replace=False).tolist())
     [10, 20, 30]
     """
-    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    shape = _as_tuple(shape)
     has_entries = isinstance(a, Tensor) and a.ndim > 0
     count, size = (
         a.shape[axis] if isinstance(a, Tensor) and has_entries else operator.index(a),

@@ -160,6 +160,21 @@ def test_scanned_steps_are_logged_and_a_run_in_memory_goes_on(tmp_path, monkeypa
     assert len(in_wandb(tmp_path)) == len(in_mlflow(tmp_path)) == 2
 
 
+def test_validations_inside_an_epoch_on_two_sets_and_a_fork(tmp_path):
+    def fit(**options):
+        hooks, valid = trackers(tmp_path), {"all": DATA, "half": (X[:6], DATA[1][:6])}
+        options |= {"batch_size": 2, "valid_every": 4, "hooks": hooks, "progress": False}
+        return pf.fit(MODEL, OPTIMIZER, loss_fn, DATA, valid, **options).history
+
+    fit(epochs=1, run_dir=tmp_path / "parent")
+    history = fit(epochs=2, resume=tmp_path / "parent", run_dir=tmp_path / "fork")
+    expected = [(row["step"], row["val_half/top"]) for row in history]
+    assert [step for step, _ in expected] == [4, 6, 8, 12]
+    for runs in (in_wandb(tmp_path), in_mlflow(tmp_path)):
+        assert sorted(run["val_half/top"] for run in runs) == [expected[:2], expected]
+    assert {"val_picture.path", "val_picture_2.path"} <= in_wandb(tmp_path)[0].keys()
+
+
 def test_train_with_a_step_of_ones_own_and_a_break(tmp_path):
     def step(state, x):
         return state + x, {

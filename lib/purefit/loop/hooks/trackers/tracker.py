@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from purefit import distributed, tree
 from purefit.errors import require_count
-from purefit.loop.hooks.events import BatchEnd, BatchStart, EpochEnd, EpochStart, Event, Row, RunStart
+from purefit.loop.hooks.events import BatchEnd, BatchStart, EpochEnd, EpochStart, Event, NewRow, Row, RunStart
 from purefit.loop.hooks.trackers import values
 from purefit.losses import free_name
 
@@ -57,8 +57,8 @@ class Tracker:
             self._see_evaluation(event)
         elif isinstance(event, BatchEnd):
             self._step, self._logs = event.step, event.logs
-        elif hasattr(event, "values"):
-            self._row = event.values  # the history's new row, to which later hooks may still add
+        elif isinstance(event, NewRow):
+            self._row = event.values  # later hooks may still add to it
         elif isinstance(event, (BatchStart, EpochStart)):
             self._flush()
 
