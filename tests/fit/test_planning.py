@@ -57,6 +57,19 @@ def test_ever_new_shapes_get_one_program_and_resume_to_the_bit(compile, programs
     assert_identical(fit(RAGGED, hooks=[stop_at(14)], run_dir=tmp_path, **options).state, whole.state)
 
 
+def test_the_fused_update_is_the_steps_up_to_rounding_and_no_hook_changes_a_bit():
+    net, data = network(noisy=True, dtype=torch.float32), points(400, dtype=torch.float32)
+    model, optimizer, states = pf.from_module(net), pf.optim.sgd(0.1, 0.9, weight_decay=0.1), []
+    options = {"steps": 40, "batch_size": 8, "progress": False}
+    fit = functools.partial(pf.fit, net, optimizer, "cross_entropy", data, **options)
+    watched = fit(hooks=[lambda event: states.append(getattr(event, "state", None))])
+    assert_identical(fit().state, watched.state)
+    step = pf.make_train_step(pf.gradient(pf.supervised(model, "cross_entropy")), optimizer)
+    first = pf.init_state(model.params, optimizer, 0, model.buffers)
+    expected = [state for state, _ in pf.train(step, first, pf.data.batches(data, 8), 40)]
+    assert_close([*filter(None, states)][:40], expected, 1e-4)
+
+
 class Branching(nn.Linear):
     def forward(self, x):
         return super().forward(x if x.sum() > 0 else -x)
@@ -108,6 +121,28 @@ def test_a_compiled_evaluation_carries_what_the_model_changes(data, traces):
     ]
     assert both[0][0] == pytest.approx(both[1][0]) and both[0][1] == pytest.approx(both[1][1])
     assert len(traces) == (4 if data is RAGGED else 2)
+
+
+@pytest.mark.inductor
+def test_small_batches_of_arrays_are_scanned_to_the_same_bits(monkeypatch):
+    def watching(event):
+        """It may look at batches."""
+
+    monkeypatch.undo()
+    scans, scan = [], compiling.Planned.scan
+    monkeypatch.setattr(compiling.Planned, "scan", lambda *args: scans.append(1) or scan(*args))
+    net, (x, y), options = network(noisy=True), points(203), {"batch_size": 4, "compile": True}
+    found = [
+        (
+            pf.evaluate(net, "cross_entropy", (x, y), ["accuracy"], steps=40, hooks=hooks, **options),
+            pf.predict(net, x, hooks=hooks, **options).tolist(),
+        )
+        for hooks in ([], [watching])
+    ]
+    assert found[0] == found[1] and len(scans) == 2
+    x[90, 1] = torch.nan
+    with pytest.raises(pf.NonFiniteDataError, match="batch 23"):
+        pf.evaluate(net, "cross_entropy", (x, y), **options)
 
 
 def test_a_compiled_evaluation_may_take_a_gradient_itself(traces):
