@@ -97,6 +97,17 @@ def test_a_scan_stacks_them(backend):
         assert_are_of(x, {name: column[index] for name, column in logs.items() if name != "sums"})
 
 
+@pytest.mark.inductor
+@pytest.mark.parametrize("loss", [numbers_loss, loss_fn])
+def test_a_compiled_evaluation(loss):
+    x = pf.random.normal(pf.random.key(0), 80) * 9
+    values = pf.evaluate(MODEL, loss, (x, torch.ones(80)), batch_size=2, compile=True)
+    assert values["top"] == x.max()
+    assert loss is numbers_loss or (
+        values["picture"].equal(picture(x)) and values["note"] == "<b>as it is</b>"
+    )
+
+
 def test_each_member_of_a_sweep_has_its_own():
     step, state = stepper(pf.gradient(loss_fn))
     _, logs = pf.sweep.vmap(step, separate=True)(pf.tree.stack([state] * 2), (X.view(2, 3), torch.ones(2, 3)))

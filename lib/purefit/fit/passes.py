@@ -137,7 +137,7 @@ class Pass:
                 notify(self.batch_hooks, BatchEnd(self.phase, epoch, number, logs))
         values = tally.values()
         notify(self.hooks, EpochEnd(self.phase, epoch, values))
-        return values
+        return values | tally.samples()
 
     def _require_finite(self, batch: Any, number: int) -> None:
         """A model that has diverged may score NaN. Data that has NaN would make every model do so."""

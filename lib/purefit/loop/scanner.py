@@ -17,6 +17,7 @@ from purefit.data.source import IndexedSource, Position, Share, Source
 from purefit.losses import Kept, Loss
 from purefit.step import Step
 from purefit.tree import Tree
+from purefit.unsummed import Last
 
 _SECONDS = 0.25  # for which Ctrl-C and the progress bar may have to wait
 _BYTES = 2**22  # of batches
@@ -68,7 +69,9 @@ class Scanner:
 
 def adds_up(loss: Any) -> bool:
     """Whether it is a `Loss` of which a `Tally` can take many at once."""
-    return isinstance(loss, Loss) and not any(isinstance(x, Kept) for x in (loss.metrics or {}).values())
+    return isinstance(loss, Loss) and not any(
+        isinstance(x, (Kept, Last)) for x in (loss.metrics or {}).values()
+    )
 
 
 def _most_stacked(batch: Any) -> float:
