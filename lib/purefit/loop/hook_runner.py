@@ -156,7 +156,7 @@ class HookRunner:
         """What the run folder's history gains for a step."""
         if self.epochs is not None and self.epochs.log == "epoch":
             return None if measured is None else self.epochs.history[-1]
-        return {**history.scalars(logs), "step": number, **(measured or {})}
+        return {**history.scalars(without_sums(logs)), "step": number, **(measured or {})}
 
     def rows_up_to(self, step: int) -> list[dict[str, Any]]:
         """What the run folder's history has of an earlier run, from whose `step` this one goes on."""
