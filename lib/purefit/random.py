@@ -172,11 +172,11 @@ def bernoulli(key: Key, probability: float | Tensor, shape: Shape = ()) -> Tenso
     if isinstance(probability, Tensor) or not _is_eager_on_cpu(key) or size > _MAX_ELEMENTS:
         return _unit(key, shape, torch.float32) < probability
     # The hash has twenty operations. NumPy starts each sooner, and a part at a time they stay in the cache.
-    drawn, halves = torch.empty(size, dtype=torch.bool, device="cpu"), [x.numpy() for x in _halves(key)]
+    drawn, (low, high) = torch.empty(size, dtype=torch.bool, device="cpu"), [x.numpy() for x in _halves(key)]
     out, limit = drawn.numpy(), math.ceil(np.clip(np.float32(probability), 0, 1) * 2**24)
     for start in range(0, size, _CHUNK):
         indices = np.arange(start, min(start + _CHUNK, size), dtype=np.int32)
-        np.less(_hash(*halves, indices) & (2**24 - 1), limit, out=out[start : start + _CHUNK])
+        np.less(_hash(low, high, indices) & (2**24 - 1), limit, out=out[start : start + _CHUNK])
     return drawn.view(shape)
 
 

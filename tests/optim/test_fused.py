@@ -126,3 +126,14 @@ def test_a_step_with_it_equals_the_pure_step():
     batches[2][0][0] = torch.nan
     quick = dataclasses.replace(step, descend=fused.in_place(step.optimizer, state.params, state.opt_state))
     assert_close(fold(quick, pf.tree.copy(state), batches), fold(step, state, batches), 1e-10)
+
+
+def test_a_part_without_a_state_is_still_updated():
+    plain = pf.optim.Optimizer(
+        lambda params: (), lambda grads, state, params, **extra: (pf.tree.map(torch.neg, grads), state)
+    )
+    optimizer = pf.optim.by_path({"bias": plain}, pf.optim.adam())
+    net, batch = torch.nn.Linear(2, 1), (torch.ones(3, 2), torch.ones(3, 1))
+    run = pf.fit(net, optimizer, "mse", [batch], epochs=1, progress=False)
+    [grad] = torch.autograd.grad(torch.nn.functional.mse_loss(net(batch[0]), batch[1]), net.bias)
+    torch.testing.assert_close(run.model.params["bias"], net.bias - grad)

@@ -23,7 +23,9 @@ _NAMESPACE = "purefit.batches"
 (_ordered := optree.dict_insertion_ordered(True, namespace=_NAMESPACE)).__enter__()
 _part_types: set[type] = {Tensor, np.ndarray, PackedSequence, list, tuple, type(None)}
 _MOVED_OTHERWISE = (Tensor, PackedSequence, torch.nn.Module)
-_PAIR = optree.tree_structure((0, 0), none_is_leaf=True, namespace=_NAMESPACE)
+_PAIR = optree.treespec_tuple(
+    [optree.treespec_leaf(none_is_leaf=True)] * 2, none_is_leaf=True, namespace=_NAMESPACE
+)
 _registering = threading.Lock()
 
 

@@ -113,7 +113,8 @@ def _missing(node: Node, known: Any) -> Iterator[Node]:
 
 def inner_graphs(node: Node) -> list[Graph]:
     """Those among its arguments. The operation gets each as a function from inputs to results."""
-    return [one for one in node.args if isinstance(one, Graph)]
+    arguments: Any = node.args
+    return [one for one in arguments if isinstance(one, Graph)]
 
 
 def evaluate(node: Node, values: dict[Node, Any], lengths: sizes.Values) -> Any:

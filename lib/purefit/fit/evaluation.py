@@ -1,11 +1,11 @@
 """One pass over data without training: `evaluate`, `predictions` and `predict`."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-import optree
 import torch
 from torch import Tensor, nn
 
@@ -159,10 +159,9 @@ def _singly(done: Done) -> Iterator[Done]:
     if not done.stacked:
         yield done
         return
-    leaves, structure = optree.tree_flatten((done.result, done.share.indices))
-    for number, row in enumerate(zip(*map(Tensor.unbind, leaves), strict=True), done.number):
-        result, indices = structure.unflatten(row)
-        yield Done(number, result, Share(None, indices))
+    for row in range(done.stacked):
+        result, indices = tree.map(operator.itemgetter(row), (done.result, done.share.indices))
+        yield Done(done.number + row, result, Share(None, indices))
 
 
 def _require_inputs_alone(model: Model, batch: Any) -> None:
@@ -201,8 +200,8 @@ def predict(model: Model | nn.Module, data: Any, **options: Any) -> Any:
         for one in predictions(model, data, **options)
     ]
     output = nested.concatenate(_with_first_axes(on_host))
-    if all(one.indices is not None for one in on_host):
-        indices, order = torch.cat([one.indices for one in on_host]).sort()
+    if len(known := [one.indices for one in on_host if one.indices is not None]) == len(on_host):
+        indices, order = torch.cat(known).sort()
         # A batch sampler may have visited every example once, but in an order of its own.
         if indices.equal(torch.arange(len(indices))) and not indices.equal(order):
             output = nested.take(output, order, len(order))

@@ -51,8 +51,9 @@ def in_place(optimizer: Optimizer, params: Tree, opt_state: Tree) -> "FusedUpdat
     last, kernels = before[-1], []
     if isinstance(last.update, ByPath):
         before.pop()
+        shares = groups.share(params, last.state(opt_state)[0], len(last.update.parts))
         for index, part in enumerate(last.update.parts):
-            if part.update != Stateless(torch.zeros_like) and last.state(opt_state)[index + 1]:
+            if part.update != Stateless(torch.zeros_like) and shares[index]:
                 kernels.append(_take_kernel(own := links(part, (*last.path, index + 1)), index))
                 if own:
                     return None
