@@ -108,6 +108,8 @@ def test_a_dispatch_mode_sees_operators_on_fake_tensors():
     seen = []
     with torch_private.fake_mode(), Noting():
         huge = torch.empty(2**20, 2**20).t()
+        assert torch_private.has_dispatch_mode()
+    assert not torch_private.has_dispatch_mode()
     assert huge.stride() == (1, 2**20) and huge.is_cpu and aten.t.default in seen
 
 

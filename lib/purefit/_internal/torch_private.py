@@ -28,6 +28,11 @@ def inside_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def has_dispatch_mode() -> bool:
+    """Whether something sees each of ATen's operations, as `make_fx` does."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 

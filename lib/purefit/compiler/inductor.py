@@ -42,17 +42,12 @@ def source(
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    inputs, outputs, symbols = (
-        graphs.inputs_of(graph),
-        graphs.outputs_of(graph),
-        graphs.symbols_in(graph.nodes),
-    )
+    inputs, outputs = graphs.inputs_of(graph), graphs.outputs_of(graph)
+    symbols = graphs.symbols_in(graph.nodes)
 
     def typed(*given: Any) -> list[Tensor]:
-        lengths, values = (
-            dict(zip(symbols, given, strict=False)),
-            dict(zip(inputs, given[len(symbols) :], strict=True)),
-        )
+        lengths = dict(zip(symbols, given, strict=False))
+        values = dict(zip(inputs, given[len(symbols) :], strict=True))
         found = {x: graphs.evaluate(x, values, lengths) for x in graph.nodes if x.op != "output"}
         for value, index in zip(outputs.writes, outputs.written, strict=True):
             found[inputs[index]].copy_(found[value])

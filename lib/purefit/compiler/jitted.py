@@ -96,7 +96,7 @@ class Jitted:
         self.fn, self.donates, self.options = fn, donate, options
         self.whole = donation.in_place(fn) if donate else fn
         self.obstacle: str | None = None
-        self._name = _name_of(fn)
+        self._name = _name_of(fn) + " for any shape" * bool(options.dynamic)
         self._known: dict[str, Any] = {}
         self._outcomes = outcomes.Outcomes()
         self._main = Dispatcher(self.whole, "", options, self._known, donate)

@@ -102,8 +102,12 @@ class _Repeats:
         self._by_call: dict[str, Node] = {}
 
     def first_like(self, node: Node) -> Node:
-        is_pure = operators.name_of(node) and isinstance(layout(node), Layout)  # draws are no bare operators
-        if not (is_pure and all(x in self._first for x in node.all_input_nodes)):
+        is_pure = getattr(node.target, "namespace", "") == "aten"  # a draw is no bare operator
+        if not (
+            is_pure
+            and isinstance(layout(node), Layout)
+            and all(x in self._first for x in node.all_input_nodes)
+        ):
             return node
         call = repr((node.target, graphs.arguments_with(node, self._first.__getitem__), [*layout(node)]))
         first = self._first[node] = self._by_call.setdefault(call, node)

@@ -148,20 +148,7 @@ class _Writer:
         if region.writes:
             self._begin_writing()
         if isinstance(code, Kernel):
-            addresses = list(map(self._address, [*region.inputs, *region.outputs]))
-            for node in region.outputs:
-                self._allocate(self._variables[node], layout(node))
-            scratch = code.scratch
-            if lengths:
-                self.lines.append(f"size, *numbers = {self._constant(code.numbers)}({', '.join(lengths)})")
-            if scratch:
-                self.lines.append(
-                    f"scratch = empty_on_cpu(({'size' if lengths else scratch},), (1,), torch.uint8)"
-                )
-            addresses += ["scratch.data_ptr()" if scratch else "0", *["*numbers"] * bool(lengths)]
-            pack = self._constant(code.packer(len(region.inputs) + len(outputs)))
-            self.lines.append(f"{self._constant(code.function)}({pack}({', '.join(addresses)}))")
-            self.lines += ["del scratch"] if scratch else []
+            self._kernel(region, code, lengths)
         else:
             call = f"{self._constant(code)}({', '.join([*lengths, *map(self._text, region.inputs)])})"
             self.lines.append(f"[{', '.join(outputs)}] = {call}")
@@ -170,3 +157,17 @@ class _Writer:
         for value, target in region.writes.items():
             self.lines.append(f"{self._variables[value]} = {self._variables[target]}")
         return [*region.outputs, *region.writes]
+
+    def _kernel(self, region: Region, kernel: Kernel, lengths: list[str]) -> None:
+        addresses = list(map(self._address, [*region.inputs, *region.outputs]))
+        pack = self._constant(kernel.packer(len(addresses)))
+        for node in region.outputs:
+            self._allocate(self._variables[node], layout(node))
+        if lengths:
+            self.lines.append(f"size, *numbers = {self._constant(kernel.numbers)}({', '.join(lengths)})")
+        if kernel.scratch:
+            size = "size" if lengths else kernel.scratch
+            self.lines.append(f"scratch = empty_on_cpu(({size},), (1,), torch.uint8)")
+        addresses += ["scratch.data_ptr()" if kernel.scratch else "0", *["*numbers"] * bool(lengths)]
+        self.lines.append(f"{self._constant(kernel.function)}({pack}({', '.join(addresses)}))")
+        self.lines += ["del scratch"] if kernel.scratch else []

@@ -45,9 +45,8 @@ def batch_tensors(fn: Callable[..., Any], given: Flat, dynamic: bool | None) -> 
     if not all(map(arguments.is_dense, found)):
         return []
     if dynamic is None:  # on a GPU, fixed shapes become CUDA graphs
-        dynamic = any(
-            x.ndim == 2 and x.is_cpu and not (x.is_floating_point() or x.is_complex()) for x in found
-        )
+        matrices = (x for x in found if x.ndim == 2 and x.is_cpu)
+        dynamic = any(not (x.is_floating_point() or x.is_complex()) for x in matrices)
     own = set(map(id, found)) if dynamic else ()
     return [index for index, x in enumerate(given.tensors) if id(x) in own and max(x.shape, default=0) > 1]
 

@@ -7,18 +7,15 @@ batches, with the global generators seeded anew for each example, so that no wor
 import copy
 import functools
 import itertools
-import multiprocessing
-import os
-import signal
-import threading
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils import data
 
 from purefit._internal import seeding
+from purefit.data.fetching import Fetcher, Job, start_worker
 from purefit.data.hashing import fingerprint
 from purefit.data.source import Position, Share, evenly_spaced, own_rows, shard
 from purefit.distributed import Filler
@@ -100,102 +97,14 @@ def at_epoch(loader: Any, seed: int, epoch: int) -> Iterator[None]:
             generator.set_state(state)
 
 
-class _Job(NamedTuple):
-    seed: int
-    epoch: int
-    first_row: int  # of the whole batch, so that an example is the same on any number of ranks
-    keys: list[Any]
-
-
-def _is_table(dataset: Any) -> bool:
-    """Whether a batch of it is a selection of rows."""
-    columns = dataset.tensors if type(dataset) is data.TensorDataset else [None]
-    return all(type(x) is torch.Tensor and x.layout is torch.strided and x.is_cpu for x in columns)
-
-
-class _Fetcher(data.Dataset[Any]):
-    def __init__(self, loader: data.DataLoader[Any], seed: int) -> None:
-        self.dataset: Any = loader.dataset
-        self._collate, self._batched = loader.collate_fn, loader.batch_sampler is not None
-        self._seed, self.epoch = seed, 0
-        self._is_table = self._collate is data.default_collate and _is_table(self.dataset)
-        self._drawn_from = set[int]()  # which of `seeding.GLOBALS` the examples have used so far
-
-    def __getitem__(self, job: Any) -> Any:
-        # A persistent worker has its own copy of the data set, which only the jobs can reach.
-        if job.epoch != self.epoch and hasattr(self.dataset, "set_epoch"):
-            self.epoch = job.epoch
-            with seeding.seeded(seeding.derive(self._seed, job.epoch)):
-                self.dataset.set_epoch(job.epoch)
-        if not self._batched:
-            with seeding.seeded(job.seed):
-                return self._collate(self.dataset[job.keys[0]])
-        if self._is_table and all(type(key) is int and key >= 0 for key in job.keys):
-            rows = torch.tensor(job.keys)
-            return [x.index_select(0, rows).contiguous() for x in self.dataset.tensors]
-        with seeding.seeded(seeding.derive(job.seed, job.first_row + len(job.keys) - 1)):
-            return self._collate(self._examples(job))
-
-    def _examples(self, job: _Job) -> Any:
-        """Each as if all generators were seeded for it alone. They begin with the last one's seed.
-
-        To seed one takes longer than to fetch a small example, so one that no example has drawn from is only
-        watched. When it is used after all, that batch is fetched again.
-        """
-        while True:
-            watched = {i: one.mark() for i, one in enumerate(seeding.GLOBALS) if i not in self._drawn_from}
-            examples = self._fetch(job)
-            is_collated = not (isinstance(examples, list) and len(examples) == len(job.keys))
-            if not (
-                used := [i for i, mark in watched.items() if is_collated or seeding.GLOBALS[i].mark() != mark]
-            ):
-                return examples
-            self._drawn_from.update(used)
-
-    def _fetch(self, job: _Job) -> Any:
-        several = getattr(self.dataset, "__getitems__", None)
-        if not self._drawn_from:
-            return several(job.keys) if several else [self.dataset[key] for key in job.keys]
-        examples: list[Any] = []
-        for row, key in enumerate(job.keys, job.first_row):
-            seed = seeding.derive(job.seed, row)
-            for index in self._drawn_from:
-                seeding.GLOBALS[index].seed(seed)
-            found = several([key]) if several else [self.dataset[key]]
-            if several and not (isinstance(found, list) and len(found) == 1):  # it collates by itself
-                return several(job.keys)
-            examples += found
-        return examples
-
-
 class _Jobs:
     """A sampler whose list can be changed, so that persistent workers serve every epoch."""
 
     def __init__(self) -> None:
-        self.current: Iterator[_Job] = iter(())
+        self.current: Iterator[Job] = iter(())
 
-    def __iter__(self) -> Iterator[_Job]:
+    def __iter__(self) -> Iterator[Job]:
         return self.current
-
-
-def _end_when_the_parent_says() -> None:
-    # Not `os.getppid()`: under `forkserver` that is the server, which never asks a worker to end.
-    parent = multiprocessing.parent_process()
-    while parent is not None and signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
-        pass
-    os._exit(0)
-
-
-def _start_worker(users_own: Callable[[int], None] | None, number: int) -> None:
-    # Ctrl-C and a scheduler's SIGTERM reach every process of a job, and the main one needs time to save.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_end_when_the_parent_says, daemon=True).start()
-    if (worker := data.get_worker_info()) is not None and isinstance(worker.dataset, _Fetcher):
-        object.__setattr__(worker, "dataset", worker.dataset.dataset)  # the user's code expects its own there
-    if users_own is not None:
-        users_own(number)
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -220,13 +129,13 @@ class LoaderSource:
         self.shuffles = loader_shuffles(loader)
         is_plain = self._batched and type(self._batcher) is data.BatchSampler
         self.batch_size: int | None = self._batcher.batch_size if is_plain else None
-        self._jobs, self._fetcher = _Jobs(), _Fetcher(loader, seed)
+        self._jobs, self._fetcher = _Jobs(), Fetcher(loader, seed)
         self._fetch = data.DataLoader(
             self._fetcher,
             batch_size=None,
             sampler=self._jobs,
             collate_fn=_as_it_is,
-            worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
+            worker_init_fn=functools.partial(start_worker, loader.worker_init_fn),
             generator=torch.Generator(),  # or starting an epoch would draw from the global one
             **{name: getattr(loader, name) for name in _KEPT},
         )
@@ -248,10 +157,10 @@ class LoaderSource:
     def read(self, start: Position, marked: bool) -> Iterator[Share]:
         plan = self._plan(start.epoch)
 
-        def job(index: int) -> _Job:
+        def job(index: int) -> Job:
             rows = own_rows(len(plan[index]))[0]
             seed = seeding.derive(self._seed, start.epoch, index)
-            return _Job(seed, start.epoch, rows.start, plan[index][rows.start : rows.stop])
+            return Job(seed, start.epoch, rows.start, plan[index][rows.start : rows.stop])
 
         numbers = range(start.done, len(plan))
         if not numbers:
@@ -292,19 +201,19 @@ class LoaderSource:
         """The first epoch's batches, then the examples that a stock sampler left for later epochs."""
         plan, dataset = self._plan(0), self._loader.dataset
         for number, keys in enumerate(plan):
-            yield self._fetcher[_Job(number, 0, 0, keys)]
+            yield self._fetcher[Job(number, 0, 0, keys)]
         sampler = getattr(self._batcher, "sampler", None)
         if type(sampler) in _SHUFFLING and isinstance(dataset, Sized):
             drawable = getattr(sampler, "indices", range(len(dataset)))
             for key in sorted(set(map(int, drawable)).difference(*plan)):
-                yield self._fetcher[_Job(key, 0, 0, [key])]
+                yield self._fetcher[Job(key, 0, 0, [key])]
 
     def sample(self, steps: int | None) -> tuple[Any, Callable[[], list[Any]]]:
         plan, dataset = self._plan(0, steps), self._loader.dataset
         keys = evenly_spaced([key for batch in plan for key in batch], _SAMPLED_EXAMPLES)
         whole = dataset.tensors if type(dataset) is data.TensorDataset else None
         layout = fingerprint([[[len(batch), batch] for batch in plan], whole])
-        return layout, lambda: [self._fetcher[_Job(0, 0, 0, [key])] for key in keys]
+        return layout, lambda: [self._fetcher[Job(0, 0, 0, [key])] for key in keys]
 
     def _three_batches(self, plan: list[list[Any]]) -> str:
         """The fingerprint of three batches, since reading them all could take hours."""
@@ -312,7 +221,7 @@ class LoaderSource:
         if plan and type(sampler) is data.SequentialSampler and type(self._batcher) is data.BatchSampler:
             last = len(sampler) - len(plan[0])
             chosen = [[first + key for key in plan[0]] for first in (0, last // 2, last)]
-        return fingerprint([self._fetcher[_Job(0, 0, 0, keys)] for keys in chosen])
+        return fingerprint([self._fetcher[Job(0, 0, 0, keys)] for keys in chosen])
 
 
 def _in_order(sampler: Any) -> Any:

@@ -36,8 +36,8 @@ class Planned:
             "any": Jitted(fn, donates, Options(deterministic=deterministic, dynamic=True)),
         }
 
-    def keep(self, plan: dict[str, Any]) -> None:
-        self.plan.keep(plan, self.jitted["usual"].obstacle or self.jitted["any"].obstacle)
+    def keep(self, plan: dict[str, Any], obstacle: str | None = None) -> None:
+        self.plan.keep(plan, self.jitted["usual"].obstacle or self.jitted["any"].obstacle or obstacle)
 
     def __call__(self, state: Tree, batch: Any, key: Tensor) -> Any:
         """For an evaluation, whose function takes `(state, (batch, key))`."""
@@ -95,6 +95,8 @@ class PlannedStep:
     ) -> None:
         self._step, self._in_place, self.grad_fn, self.overwrites = step, in_place, grad_fn, overwrites
         self._forward, self._accumulates = forward, accumulates
+        is_adapted = getattr(step, "is_adapted", False)
+        self._obstacle = "the update of a torch.optim object runs eagerly" if is_adapted else None
         whole = step.with_gradients if overwrites else step
         self._planned = Planned(whole, plan, deterministic=deterministic, donates=overwrites)
 
@@ -124,7 +126,7 @@ class PlannedStep:
                 )(state, batch)
         else:
             result = (state, *jitted.overwrite(state, batch)) if self.overwrites else jitted(state, batch)
-        self._planned.keep(plan)
+        self._planned.keep(plan, self._obstacle)
         return result[0], result[1], result[2] if self.overwrites else None
 
     def scan(self, state: TrainState, batches: Any) -> tuple[TrainState, Any]:
@@ -138,5 +140,5 @@ class PlannedStep:
                 )
         else:
             result = jitted.scan(state, batches)
-        self._planned.keep(plan)
+        self._planned.keep(plan, self._obstacle)
         return result

@@ -1,6 +1,5 @@
 """Rewrites for the CPU, in the place of what Inductor or a library does slowly."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor
 from purefit._internal import torch_private
 from purefit.compiler import rules, sizes
 from purefit.compiler.cpu import convolutions, pooling, products
-from purefit.compiler.layouts import Layout
 from purefit.compiler.rewriting import Rewriter, Rules
 
 aten = torch.ops.aten
@@ -19,25 +17,24 @@ _LANES, _TERMS = 8, 4
 
 def _product(rewriter: Rewriter, *operands: Tensor, **scales: Any) -> Any:
     *bias, left, right = operands
-    shape = [sizes.typical(size) for size in (*left.shape, right.shape[1])]
+    work = sizes.product(map(sizes.of, (*left.shape, right.shape[1])))
     if scales or left.dtype != torch.float32:
         return NotImplemented
-    if 0 < math.prod(shape) <= _TINY_WORK:  # as sums, which join the loops around them
-        return sum(bias, _as_sums(rewriter, left, right))
-    if products.suits_onednn(left, right) and all(
-        x.shape == right.shape[1:] and x.is_contiguous() for x in bias
-    ):
+    if not sizes.is_symbolic(work) and 0 < work <= _TINY_WORK:  # as sums, which join the loops around them
+        return sum(bias, _as_sums(left, right))
+    is_plain = all(x.shape == right.shape[1:] and x.is_contiguous() for x in bias)
+    if is_plain and products.suits_onednn(left, right):
         return products.by_onednn(left, right, bias[0] if bias else None)
     return NotImplemented
 
 
-def _as_sums(rewriter: Rewriter, left: Tensor, right: Tensor) -> Tensor:
+def _as_sums(left: Tensor, right: Tensor) -> Tensor:
     """Several terms at a time, so that an addition need not wait for the one before."""
-    depth, columns = map(sizes.of, right.shape)
-    if sizes.typical(columns) >= _LANES and Layout.of(right).stride[1] != 1:  # the loop runs along its rows
+    depth, columns = right.shape
+    if columns >= _LANES and right.stride(1) != 1:  # the loop runs along its rows
         # Flat, or Inductor would store it in its old order.
         right = torch_private.store_operator()(right.flatten().clone()).view(right.shape)
-    if sizes.is_symbolic(depth) or depth % _TERMS:
+    if depth % _TERMS:
         return (left[:, :, None] * right).sum(1)
     terms = [x[:, :, None] * y for x, y in zip(left.chunk(_TERMS, 1), right.chunk(_TERMS), strict=True)]
     return ((terms[0] + terms[1]) + (terms[2] + terms[3])).sum(1)
@@ -50,12 +47,8 @@ def _outer_products(rewriter: Rewriter, left: Tensor, right: Tensor) -> Any:
 
 def _one_of_few(rewriter: Rewriter, x: Tensor, dim: int, index: Tensor) -> Tensor | None:
     """A mask like `x`, if `index` picks one of a few places along `dim`, as a label does under `vmap`."""
-    if (
-        not x.numel()
-        or not x.ndim
-        or sizes.typical(x.shape[dim]) > rules.FEW_CLASSES
-        or not x.is_floating_point()
-    ):
+    is_few = x.ndim and type(x.shape[dim]) is int and x.shape[dim] <= rules.FEW_CLASSES
+    if not (is_few and x.numel() and x.is_floating_point()):
         return None
     if list(index.shape) != [1 if axis == dim % x.ndim else size for axis, size in enumerate(x.shape)]:
         return None
