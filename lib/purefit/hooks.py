@@ -1,6 +1,7 @@
 """Hooks: plain functions of the events of `train`, `fit`, `evaluate` and `predict`."""
 
-from purefit.loop.hooks.epochs import Best, Epochs, validation
+from purefit.loop.hooks.best import Best
+from purefit.loop.hooks.epochs import Epochs, validation
 from purefit.loop.hooks.events import (
     BatchEnd,
     BatchStart,

@@ -11,7 +11,7 @@ from purefit import distributed, tree
 from purefit.checkpoint import Directory, format
 from purefit.errors import CheckpointError
 from purefit.loop import saved
-from purefit.loop.hooks.epochs import Best
+from purefit.loop.hooks.best import Best
 from purefit.loop.hooks.events import Event, precedes_steps
 from purefit.step import TrainState
 from purefit.tree import Tree

@@ -13,7 +13,8 @@ from purefit.errors import CheckpointError, ConfigError, RunFolderError
 from purefit.fit import leaves, validating
 from purefit.fit.result import ResumeState, Run
 from purefit.loop import saved
-from purefit.loop.hooks.epochs import Best, Epochs
+from purefit.loop.hooks.best import Best
+from purefit.loop.hooks.epochs import Epochs
 from purefit.loop.hooks.events import RunStart
 from purefit.loop.identity import trading
 from purefit.loop.resuming import Parent

@@ -27,7 +27,8 @@ from purefit.fit.watching import Originals
 from purefit.gradients import accumulate, gradient
 from purefit.loop import saved
 from purefit.loop.hooks import scores
-from purefit.loop.hooks.epochs import Best, Epochs
+from purefit.loop.hooks.best import Best
+from purefit.loop.hooks.epochs import Epochs
 from purefit.loop.hooks.events import Hook, PerEpoch
 from purefit.loop.hooks.progress import Progress
 from purefit.loop.hooks.schedulers import scheduler_hooks

@@ -11,7 +11,8 @@ from purefit import distributed, tree
 from purefit.checkpoint import history
 from purefit.data.feed import Item
 from purefit.errors import ConfigError, WrongTypeError
-from purefit.loop.hooks.epochs import Best, Epochs
+from purefit.loop.hooks.best import Best
+from purefit.loop.hooks.epochs import Epochs
 from purefit.loop.hooks.events import (
     BatchEnd,
     BatchStart,

@@ -9,7 +9,8 @@ from purefit.checkpoint import Checkpoint, Directory, history, migration, run_fo
 from purefit.checkpoint.run_folder import Record
 from purefit.data.source import Position
 from purefit.errors import CheckpointError, ConfigError
-from purefit.loop.hooks.epochs import Best, Epochs
+from purefit.loop.hooks.best import Best
+from purefit.loop.hooks.epochs import Epochs
 from purefit.loop.hooks.events import Row, RunStart
 from purefit.loop.identity import trading
 

@@ -109,6 +109,11 @@ def _from_torch(spec: Any, named_parameters: Mapping[str, Tensor] | None, allow_
             f"the {name} has a learning-rate scheduler, whose schedule would be lost. Pass the scheduler in "
             "its place or, to train without one, {'optimizer': optimizer}"
         )
+    if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):
+        raise ConfigError(
+            f"the {name} puts other weights into the module for evaluation, in its eval(), so validation and "
+            "the result would have the wrong ones. To average weights, use pf.optim.moving_average"
+        )
     has_twin = spec is optimizer and twins.has_twin(optimizer)
     if has_twin and (allow_stepped or not any(map(twins.has_stepped, optimizer.state.values()))):
         return twins.take_over(optimizer, named_parameters)

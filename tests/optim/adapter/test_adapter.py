@@ -413,3 +413,14 @@ def test_what_it_cannot_do_is_refused():
     step, state = composed(SPECS["LBFGS"])
     with pytest.raises(ConfigError, match="evaluates the loss itself"):
         step.optimizer.update(state.params, state.opt_state, state.params)
+
+
+def test_an_optimizer_with_other_weights_for_evaluation_is_refused():
+    class ScheduleFree(torch.optim.SGD):
+        def train(self): ...
+
+        def eval(self): ...
+
+    net = torch.nn.Linear(2, 1)
+    with pytest.raises(pf.ConfigError, match="other weights"):
+        pf.fit(net, ScheduleFree(net.parameters()), "mse", [(torch.ones(1, 2), torch.ones(1, 1))], epochs=1)
