@@ -2,6 +2,7 @@
 
 import io
 
+import datasets
 import numpy as np
 import pandas as pd
 import pytest
@@ -94,3 +95,21 @@ def test_what_is_no_array_is_named(data, message):
 def test_train_does_not_iterate_over_a_frames_names():
     with pytest.raises(DataError, match=r"pf\.data\.batches"):
         seen(FRAME)
+
+
+def test_a_frame_of_numbers_and_booleans():
+    frame, net = pd.get_dummies(pd.DataFrame({"age": [0.5, 2], "city": ["a", "b"]})), torch.nn.Linear(3, 1)
+    assert (pf.predict(net, frame) == pf.predict(net, torch.tensor([[0.5, 1, 0], [2, 0, 1]]))).all()
+
+
+def test_a_shuffled_stream_resumes_with_the_examples_of_its_buffer(tmp_path):
+    def fit(folder, steps):
+        rows = datasets.Dataset.from_dict({"input": [[float(x)] for x in range(60)], "labels": [[0.0]] * 60})
+        stream = rows.to_iterable_dataset().shuffle(seed=1, buffer_size=30).with_format("torch")
+        return pf.fit(
+            net, "adam", "mse", stream, steps=steps, batch_size=10, run_dir=folder, progress=False
+        ).state
+
+    net = torch.nn.Linear(1, 1)
+    fit(tmp_path, 2)
+    torch.testing.assert_close(fit(tmp_path, 9), fit(None, 9), rtol=0, atol=0)

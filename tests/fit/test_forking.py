@@ -153,8 +153,9 @@ def test_a_loaded_checkpoint_is_forked_and_a_fork_again(parent, tmp_path):
     assert_same_run(second, expected, tmp_path / "b")
     assert pf.load_run(tmp_path / "b", net).state.step == 5
     shutil.rmtree(parent)
+    assert pf.load_run(tmp_path / "b", net).state.step == 5
     with pytest.raises(pf.CheckpointError, match=r"no longer in .*parent"):
-        pf.load_run(tmp_path / "b", net)
+        pf.load_run(tmp_path / "b", net, 3)
 
 
 def test_overwriting_a_fork_leaves_no_old_row(parent, tmp_path):
@@ -197,3 +198,42 @@ def test_a_damaged_record_is_named(parent, tmp_path, edit):
     for read in (lambda: run(fork, resume=parent), lambda: pf.load_run(fork, network(noisy=True))):
         with pytest.raises(pf.RunFolderError, match=r"run\.json is damaged"):
             read()
+
+
+def test_a_fork_keeps_the_best_checkpoint_that_its_parent_loses(parent, tmp_path):
+    best = pf.load_run(parent, network(noisy=True))
+    options = {"optimizer": pf.optim.adam(30.0), "resume": parent, "restore_best": True}  # it only gets worse
+    with pytest.raises(Killed):
+        run(tmp_path / "fork", hooks=[kill_before(18)], **options)
+    shutil.rmtree(parent)
+    for found in (run(tmp_path / "fork", **options), pf.load_run(tmp_path / "fork", network(noisy=True))):
+        assert_identical(found.model.params, best.model.params)
+
+
+def scheduled(folder, kind, interval, **options):
+    net = network()
+    scheduler = kind(torch.optim.SGD(net.parameters(), 0.1))
+    return run(folder, {"scheduler": scheduler, "interval": interval}, net, **options)
+
+
+def halving(optimizer):
+    return torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+
+
+def test_an_epoch_that_the_runs_end_cuts_short_steps_no_scheduler(tmp_path):
+    scheduled(tmp_path, halving, "epoch", steps=7, epochs=None)
+    assert_identical(*(scheduled(x, halving, "epoch", steps=15, epochs=None).state for x in (tmp_path, None)))
+
+
+def test_a_scheduler_of_another_interval_catches_up_or_is_refused(tmp_path):
+    def cosine(optimizer):
+        return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+
+    scheduled(tmp_path / "a", halving, "epoch", epochs=2)
+    fork, fresh = (
+        scheduled(tmp_path / "b", cosine, "step", resume=tmp_path / "a"),
+        scheduled(None, cosine, "step"),
+    )
+    assert fork.history[-1]["learning_rate"] == fresh.history[-1]["learning_rate"]
+    with pytest.raises(pf.ConfigError, match="how many epochs"):
+        scheduled(None, halving, "epoch", resume=tmp_path / "b", epochs=6)

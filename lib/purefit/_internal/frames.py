@@ -16,7 +16,7 @@ def values_of(table: Any) -> np.ndarray | list[str]:
     if table.ndim == 1:
         return _column(table)
     if all(isinstance(dtype, np.dtype) and dtype.kind in "biufc" for dtype in table.dtypes):
-        return table.to_numpy()
+        return table.to_numpy(np.result_type(bool, *set(table.dtypes)))  # with booleans, pandas gives objects
     columns = [(name, _column(series)) for name, series in table.items()]
     for name, column in columns:
         if isinstance(column, list) or column.ndim > 1:

@@ -31,6 +31,13 @@ def _keeper_of_state(stream: Any) -> Any:
     return None
 
 
+def _forgets(stream: Any) -> bool:
+    """Whether its `state_dict` may be incomplete. That of `datasets` leaves out a shuffle's buffer."""
+    while isinstance(stream, (data.DataLoader, CopiedExamples)):
+        stream = stream.dataset
+    return type(stream).__module__.partition(".")[0] == "datasets"
+
+
 def _require_same_on_all_ranks(batch: Any, number: int) -> None:
     """A rank whose stream has ended takes part too, or the others would wait for it."""
     found = distributed.gather(None if batch is _END else fingerprint(batch))
@@ -57,7 +64,7 @@ class StreamSource:
 
     def __init__(self, stream: Iterable[Any], seed: int) -> None:
         self._stream, self._seed, self._keeper = stream, seed, _keeper_of_state(stream)
-        self.replays = self._keeper is None
+        self.replays = self._keeper is None or _forgets(stream)
         self.shuffles = loaders.loader_shuffles(stream) if isinstance(stream, data.DataLoader) else None
         try:
             self.per_epoch: int | None = len(stream)  # type: ignore[arg-type]
@@ -80,7 +87,7 @@ class StreamSource:
                 if state is not None:
                     self._keeper.load_state_dict(copy.deepcopy(state))
                 iterator = iter(self._stream)
-                if marked and self._keeper is not None and self._origin is None:
+                if marked and not self.replays and self._origin is None:
                     self._origin = {"state": copy.deepcopy(self._keeper.state_dict())}
             for index in itertools.count(first):
                 with under_seed(index):
@@ -95,6 +102,7 @@ class StreamSource:
 
     def read(self, start: Position, marked: bool) -> Iterator[Share]:
         mark = start.mark or {}
+        self.replays &= "state" not in mark  # a run goes on in the way that it was saved
         self._origin = mark.get("origin", self._origin)
         if mark.get("ended"):
             self._keeper.load_state_dict(copy.deepcopy(mark["state"]))
@@ -104,7 +112,7 @@ class StreamSource:
         # With no mark, `done` batches were read by an earlier call in this process.
         elif isinstance(self._stream, Iterator):
             batches = self._draw(start.epoch, marked, start.done)
-        elif start.done and (self._keeper is not None or start.done == self.per_epoch):
+        elif start.done and (not self.replays or start.done == self.per_epoch):
             return
         else:
             batches = itertools.islice(self._draw(start.epoch, marked), start.done, None)
@@ -112,7 +120,7 @@ class StreamSource:
             yield Share(shard(batch), None, self._mark(batch) if marked else None)
 
     def _mark(self, batch: Any) -> Any:
-        if self._keeper is None:
+        if self.replays:
             contents = self._contents.add(batch)
             return lambda: {"last_batch": fingerprint(batch), "contents": contents}
         # To fill a short last batch, a loader runs its data set to the end, which may rewind its state.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from purefit import distributed, optim, random, tree
-from purefit.checkpoint import Directory, run_folder
+from purefit import checkpoint, distributed, optim, random, tree
+from purefit.checkpoint import Checkpoint, Directory, run_folder
 from purefit.data.source import Position, Source
 from purefit.errors import CheckpointError, ConfigError, RunFolderError
 from purefit.fit import leaves, validating
@@ -15,7 +15,7 @@ from purefit.fit.result import ResumeState, Run
 from purefit.loop import saved
 from purefit.loop.hooks.best import Best
 from purefit.loop.hooks.epochs import Epochs
-from purefit.loop.hooks.events import RunStart
+from purefit.loop.hooks.events import Event, RunStart
 from purefit.loop.identity import trading
 from purefit.loop.resuming import Parent
 from purefit.loop.saved import SavedRun
@@ -33,6 +33,7 @@ class Continuation:
     sets: validating.Sets
     set_sources: dict[str, Source]
     described: dict[str, Any]
+    _inherited: tuple[str | None, Checkpoint] | None = None
 
     def start(
         self, resume: Run | Directory, fresh: TrainState, run_dir: Directory | None, recorded: dict[str, Any]
@@ -58,6 +59,15 @@ class Continuation:
         if self.best is not None:
             self.best.after = self.epochs.comparable_after if parent.record["best_step"] else step
         return fresh, step, parent
+
+    def keep_best(self, run_dir: Directory, event: Event) -> None:
+        """A hook that copies the parent's best checkpoint, once the fork holds its folder."""
+        if isinstance(event, RunStart) and self._inherited is not None:
+            (parent_id, best), self._inherited = self._inherited, None
+            if distributed.is_main() and best.step not in checkpoint.steps(
+                folder := saved.inherited(run_dir, parent_id)
+            ):
+                checkpoint.save(folder, best.step, best.leaves, extras=best.extras)
 
     def _take_epochs(self, earlier: Epochs, step: int, position: Position | None) -> None:
         """`position` is where the new data goes on, if it has the earlier run's place."""
@@ -127,7 +137,8 @@ class Continuation:
         best(RunStart("train", parent.checkpoint.step, self.epochs.history))
         try:
             if step := best.step:
-                best.state = distributed.on_main(lambda: parent.at_step(step).checkpoint.leaves)
+                found = distributed.on_main(lambda: parent.at_step(step).checkpoint)
+                best.state, self._inherited = found.leaves, (parent.record.get("id"), found)
         except CheckpointError:
             best.load_state_dict(blank)
         return best.step

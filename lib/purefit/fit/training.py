@@ -193,6 +193,11 @@ def fit(
     if resume is not None:
         going_on = Continuation(epoch_hook, best, steps, source, sets, sources, described)
         state, start, parent = going_on.start(resume, state, run_dir, recorded)
+        watching = (
+            watching
+            if run_dir is None
+            else [PerEpoch(functools.partial(going_on.keep_best, run_dir)), *watching]
+        )
     if sets:
         watching = [*validating.hooks(sets, passes, criteria, start), *watching]
     if sets and run_dir is not None:

@@ -117,11 +117,13 @@ class HookRunner:
             del event
         del gradients  # or they would take memory during validation
         measured, is_last = None, self._stopped or number == self._last_step
-        closes = self._stopped or epochs.is_over(number, item) or is_last
+        is_over = not self._stopped and epochs.is_over(number, item)
+        closes = is_over or is_last
         validates = epochs.validates(number, ends_epoch=closes, is_last=is_last)
         if has_row := closes or validates:
             epochs.history.append(row := epochs.row(number))
-            kind, rows = EpochEnd if closes else NewRow, tuple(epochs.history)
+            kind: Any = functools.partial(EpochEnd, is_cut=not is_over) if closes else NewRow
+            rows = tuple(epochs.history)
             state, measured = self._consult(
                 self._hooks,
                 kind("train", epoch, row, rows, state, validates, epochs.comparable_after),

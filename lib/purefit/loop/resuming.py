@@ -78,7 +78,9 @@ class Reader:
         A stream with no state is read again up to there, and compared, but not past the `deadline`.
         """
         begun, self._begun = self._begun, None
-        if self.source.seeks or (saved is not None and not self.source.replays):
+        if self.source.seeks or (
+            saved is not None and (not self.source.replays or "state" in (saved.mark or ()))
+        ):
             return self.items(done, saved or (self.position if done == self.start else None))
         items, last = begun or self.items(self.start, self.position), None
         for _ in range(done - self.start):

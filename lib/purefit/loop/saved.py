@@ -76,7 +76,9 @@ def at_step(folder: Directory, step: int) -> SavedRun:
     """A fork's first steps are its parent's, so their checkpoints are in that one's folder."""
     record = run_folder.read_record(folder)
     parent = record.get("train", {}).get("parent")
-    if parent and step <= parent["step"]:
+    if not parent or step > parent["step"]:
+        return SavedRun(Path(folder).resolve(), record, checkpoint.read(folder, step))
+    try:
         found = run_folder.read_record(parent["folder"])
         older = found.get("train", {}).get("parent", {}).get("step", 0) < parent["step"]
         if not found or found.get("id") != parent["id"] or not older:
@@ -84,7 +86,15 @@ def at_step(folder: Directory, step: int) -> SavedRun:
                 f"step {step:,} of {folder} was taken by its parent, which is no longer in {parent['folder']}"
             )
         return at_step(parent["folder"], step)
-    return SavedRun(Path(folder).resolve(), record, checkpoint.read(folder, step))
+    except CheckpointError:
+        if step not in checkpoint.steps(copies := inherited(folder, parent["id"])):
+            raise
+    return SavedRun(Path(folder).resolve(), record, checkpoint.read(copies, step))
+
+
+def inherited(fork: Directory, parent_id: str | None) -> Path:
+    """Where a fork has its copy of the best checkpoint of its parent, which may prune or lose its own."""
+    return Path(fork) / f"parent-{parent_id}"
 
 
 def read(folder: Directory, choice: Choice) -> SavedRun:

@@ -20,6 +20,7 @@ CLASSES, KEY = 70, pf.random.key(0)
 def small_tiles():
     with (
         mock.patch.multiple(tiling, _LEAST_CLASSES=8, _LEAST_BYTES=0),
+        mock.patch("purefit.compiler.cpu.rules._TINY_WORK", 0),
         mock.patch.multiple(tiles, _LEAST_ROWS=12, _TILE_BYTES=0),
     ):
         yield
@@ -73,8 +74,7 @@ def gradient(loss, precision="fp32", *, transposed=False):
 @given(st.sampled_from([(40,), (CLASSES,), (2,), (3, 11), (1, 25)]), st.booleans(), st.booleans())
 def test_any_loss_by_rows_is_tiled_and_no_other(name, rows, dynamic, transposed):
     grad_fn, (params, batch) = gradient((LOSSES | WHOLE)[name], transposed=transposed), problem(*rows)
-    with mock.patch("purefit.compiler.cpu.rules._TINY_WORK", 0):
-        program = pf.trace(pf.jit(grad_fn, dynamic=dynamic), params, {}, batch, KEY)
+    program = pf.trace(pf.jit(grad_fn, dynamic=dynamic), params, {}, batch, KEY)
     assert ("in_tiles" in str(program)) == (name in LOSSES)
     assert_close(interpreted(program, (params, {}, batch, KEY)), grad_fn(params, {}, batch, KEY), 1e-4)
 

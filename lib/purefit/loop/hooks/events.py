@@ -60,7 +60,7 @@ class NewRow(Event):
 
 @dataclass(frozen=True)
 class EpochEnd(NewRow):
-    pass
+    is_cut: bool = False  # the run ends before the epoch would
 
 
 @dataclass(frozen=True)

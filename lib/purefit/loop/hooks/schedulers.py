@@ -28,7 +28,7 @@ def scheduler_hooks(optimizer: Optimizer, monitor: str, mode: Mode) -> list[Hook
 def _step(link: Link, monitor: str | None, event: Event) -> TrainState | None:
     if monitor and has_score(event, monitor):
         score: float | None = event.values[monitor]
-    elif not monitor and isinstance(event, EpochEnd) and event.phase == "train":
+    elif not monitor and isinstance(event, EpochEnd) and event.phase == "train" and not event.is_cut:
         score = None
     else:
         return None

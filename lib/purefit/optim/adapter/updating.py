@@ -66,7 +66,11 @@ class Adapter:
         state = {"groups": groups, "optimizer": self.optimizer.init(device)}
         if self.scheduling is None:
             return state
-        return {**state, "scheduler": self.scheduling.packing.init(device), "scheduler_steps": zero}
+        scheduled = {
+            "scheduler_steps": zero,
+            "scheduler_each_step": zero + (self.scheduling.interval == "step"),
+        }
+        return {**state, "scheduler": self.scheduling.packing.init(device), **scheduled}
 
     def __call__(self, grads: Tree, state: State, params: Tree = None, **extra: Any) -> tuple[Tree, State]:
         update = (
@@ -132,7 +136,14 @@ class _Live:
         if (scheduling := adapter.scheduling) is None:
             return
         self._given, self._steps = {**self._params, "": self._optimizer}, 0
-        if scheduling.packing.is_own(state["scheduler"]):
+        if state["scheduler_each_step"] and scheduling.interval == "epoch" and not scheduling.mode:
+            raise ConfigError(
+                f"this state's scheduler stepped after each update, so the {scheduling.packing.name} cannot "
+                "tell how many epochs have passed. Give it the interval 'step', or begin a new run from the "
+                "weights"
+            )
+        is_alike = state["scheduler_each_step"] == (scheduling.interval == "step")
+        if is_alike and scheduling.packing.is_own(state["scheduler"]):
             self._scheduler = scheduling.packing.unpack(state["scheduler"], self._given)
             self._steps = int(state["scheduler_steps"])
         else:
@@ -143,10 +154,9 @@ class _Live:
         for group, numbers in zip(self._optimizer.param_groups, self._adapter.groups, strict=True):
             settings.write(group, numbers)
         first = scheduling.packing.init(self._device)
-        self._scheduler, self._steps = (
-            scheduling.packing.unpack(first, self._given),
-            int(self._state["scheduler_steps"]),
-        )
+        self._scheduler = scheduling.packing.unpack(first, self._given)
+        updates = self._state["groups"][0]["count"]
+        self._steps = int(updates if scheduling.interval == "step" else self._state["scheduler_steps"])
         for _ in range(0 if scheduling.mode else self._steps):  # the scores are gone
             self._scheduler.step()
 
@@ -188,6 +198,9 @@ class _Live:
             **state,
             "scheduler": scheduler,
             "scheduler_steps": old["scheduler_steps"].new_tensor(self._steps),
+            "scheduler_each_step": old["scheduler_steps"].new_tensor(
+                self._adapter.scheduling.interval == "step"
+            ),
         }
 
 
