@@ -69,6 +69,20 @@ def test_one_program_serves_all_lengths_in_any_order(backend, traces, monkeypatc
         forwards(state, text(2, 65))
 
 
+@pytest.mark.inductor
+def test_code_that_holds_for_most_lengths_gives_way_to_aten_for_the_others(monkeypatch):
+    def fn(x):
+        shifted = functional.pad(x, (0, 1))[:, 1:]
+        return (shifted * torch.ones(99, 99).tril()[: x.shape[0], : x.shape[1]]).sum(1), x[:, 1:].exp().sum(1)
+
+    kernels, build = {}, libraries.kernels
+    monkeypatch.setattr(libraries, "kernels", lambda regions: kernels.update(own := build(regions)) or own)
+    jitted = pf.jit(fn, dynamic=True)
+    for shape in [(5, 9), (3, 2), (99, 99), (2, 98)]:
+        assert_close(jitted(x := torch.randn(shape)), fn(x), 1e-5)
+    assert all(kernels.values()) and any(kernel.holds for kernel in kernels.values())
+
+
 def test_a_branch_on_a_length_gets_a_program_for_each_way(traces):
     def fn(x):
         return x.sum(1) / x.shape[1] if x.shape[1] > 5 else x.flip(1)[:, 0] * torch.tensor(x.shape[0])
@@ -122,7 +136,7 @@ def test_a_loop_over_the_length_ends_in_eager_code(traces):
     jitted = pf.jit(lambda x: sum(x[i] for i in range(len(x))), dynamic=True, backend="eager")
     with pytest.warns(pf.EagerWarning, match="depends on the lengths"):
         assert all(jitted(torch.ones(size)) == size for size in range(2, 40))
-    assert len(traces) == 17
+    assert len(traces) == 9
 
 
 def test_an_lstm_takes_no_symbols_and_is_compiled_for_its_shape(traces):

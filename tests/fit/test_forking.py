@@ -237,3 +237,10 @@ def test_a_scheduler_of_another_interval_catches_up_or_is_refused(tmp_path):
     assert fork.history[-1]["learning_rate"] == fresh.history[-1]["learning_rate"]
     with pytest.raises(pf.ConfigError, match="how many epochs"):
         scheduled(None, halving, "epoch", resume=tmp_path / "b", epochs=6)
+
+
+def test_a_run_that_ended_inside_an_epoch_finishes_it(tmp_path):
+    for resume in (None, run(tmp_path, steps=3, epochs=None)):
+        longer = run(None if resume else tmp_path, epochs=2, resume=resume)
+        assert [(row["epoch"], row["step"]) for row in longer.history] == [(1, 3), (1, 5), (2, 10)]
+        assert_identical(longer.state, run(None, epochs=2).state)

@@ -57,6 +57,12 @@ def test_ever_new_shapes_get_one_program_and_resume_to_the_bit(compile, programs
     assert_identical(fit(RAGGED, hooks=[stop_at(14)], run_dir=tmp_path, **options).state, whole.state)
 
 
+@pytest.mark.parametrize(("sizes", "programs"), [([3, *[6] * 9], 2), ([6, 7, 6, 7], 2), ([6, 6, 6, 2], 1)])
+def test_a_shape_that_keeps_coming_is_compiled_unless_it_is_an_epochs_last(sizes, programs, traces):
+    assert fit([points(size) for size in sizes], epochs=8, compile=True, progress=False).compiled
+    assert len(traces) == programs
+
+
 def test_the_fused_update_is_the_steps_up_to_rounding_and_no_hook_changes_a_bit():
     net, data = network(noisy=True, dtype=torch.float32), points(400, dtype=torch.float32)
     model, optimizer, states = pf.from_module(net), pf.optim.sgd(0.1, 0.9, weight_decay=0.1), []

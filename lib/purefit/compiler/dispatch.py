@@ -1,6 +1,7 @@
 """Finding the program for a call, or making one. A program is reused only for what it was traced with."""
 
 import hashlib
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -200,7 +201,7 @@ class Dispatcher:
         if digest in self._compiled_shapes:
             return True
         if self.options.dynamic:
-            account.admit_shape(digest, 2 * _FEW_SHAPES)
+            account.admit_shape(digest, _FEW_SHAPES)
         elif len(self._compiled_shapes) == _FEW_SHAPES:
             cause = f"a jitted function has been compiled for {_FEW_SHAPES} shapes, and now for another"
             if self.options.dynamic is False:
@@ -240,7 +241,8 @@ class Dispatcher:
             if not axes or isinstance(error, NeedsPythonError):
                 raise
             if self.options.dynamic:
-                cause = "it cannot be traced for all lengths at once: " * ("symbol" in str(error).lower())
+                is_by_symbol = re.search("symbolic|SymInt", str(error))
+                cause = "it cannot be traced for all lengths at once: " if is_by_symbol else ""
                 raise UntraceableError(f"{cause}{error}") from None
         return self.trace(given, {})
 

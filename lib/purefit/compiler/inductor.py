@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.fx import Graph
 
 from purefit._internal import torch_private
 from purefit.compiler import graphs, reference, sizes
-from purefit.compiler.fakes import Fakes, UntraceableError
+from purefit.compiler.fakes import Fakes
 from purefit.compiler.layouts import layout
 
 aten = torch.ops.aten
@@ -34,10 +35,10 @@ def source(
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
     prepare: Callable[[Graph], None] = lambda graph: None,
     unaligned: Sequence[int] = (),
-) -> str:
-    """A Python module with the region's kernels, and a function that calls them. Nothing is compiled.
+) -> tuple[str, list[Any]]:
+    """A Python module with the region's kernels and a function that calls them, and when it is right.
 
-    The function takes the values of the graph's symbols, and then its inputs.
+    Nothing is compiled. The function takes the values of the graph's symbols, and then its inputs.
     `prepare` edits the decomposed graph. `unaligned` are the indices of inputs that may lie at any address.
     """
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -62,7 +63,7 @@ def source(
             aten.copy.default: _copy,
             **(decompositions or {}),
         }
-        with fakes.mode:
+        with fakes.mode, torch_private.python_shape_rules() if symbols else nullcontext():
             simple = make_fx(typed, table, tracing_mode="fake")(*given)
         for node in simple.graph.nodes:  # Inductor chooses the strides inside, so a view may have to copy
             if getattr(node.target, "__name__", "") in ("view.default", "_unsafe_view.default"):
@@ -71,9 +72,8 @@ def source(
         prepare(simple.graph)
         strides = [sizes.at(layout(node).stride, own) for node in outputs.results]
         text = torch_private.inductor_source(simple, fakes.mode, strides, unaligned)
-    if conditions := fakes.conditions():
-        raise UntraceableError(f"the code holds only if {conditions}")
-    return text
+    originals = dict(zip(fakes.values, symbols, strict=True))
+    return text, [condition.xreplace(originals) for condition in fakes.conditions()]
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:

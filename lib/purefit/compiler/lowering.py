@@ -91,7 +91,7 @@ def lower(graph: Graph, options: Options, known: dict[str, Any]) -> Plan:
         heap.keep_freed_memory()
         for device in dict.fromkeys(map(_device, new.values())) if split else ():
             own = {key: region.graph for key, region in new.items() if _device(region) == device}
-            known |= {key: code or _as_aten(new[key]) for key, code in _kernels(own, device).items()}
+            known |= {key: _or_aten(code, new[key]) for key, code in _kernels(own, device).items()}
     for key, region in new.items():
         if key not in known:
             as_it_is = options.backend in _AS_IT_IS
@@ -124,6 +124,21 @@ def _is_single(region: Region) -> bool:
 
 def _device(region: Region) -> torch.device:
     return layout([*region.outputs, *region.writes][0]).device
+
+
+def _or_aten(code: Any, region: Region) -> Any:
+    """`code`, with ATen's operations wherever there is none, or it is not right for a batch's lengths."""
+    if not isinstance(code, libraries.Kernel) or (holds := code.holds) is None:
+        return code or _as_aten(region)
+    count, otherwise, outputs = len(region.symbols), _as_aten(region), list(map(layout, region.outputs))
+
+    def either(*given: Any) -> Any:
+        if not holds(*(lengths := given[:count])):
+            return otherwise(*given)
+        sized = sizes.at(outputs, dict(zip(region.symbols, lengths, strict=True)))
+        return code.on_tensors(lengths, sized, *given[count:])
+
+    return either
 
 
 def _as_aten(region: Region) -> Callable[..., Any]:

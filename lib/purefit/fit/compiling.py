@@ -130,9 +130,10 @@ class PlannedStep:
         return result[0], result[1], result[2] if self.overwrites else None
 
     def scan(self, state: TrainState, batches: Any) -> tuple[TrainState, Any]:
-        if not self._planned.plan.state["decided"]:
+        before = self._planned.plan.state
+        plan, jitted = self._next(state, scanning.row(batches, 0)) if before["decided"] else ({}, None)
+        if plan != before:  # the plan is still counting steps, and must see each
             return scanning.loop(self, state, batches)
-        plan, jitted = self._next(state, scanning.row(batches, 0))
         if jitted is None:
             with self._planned.kernels():
                 result = scanning.loop(

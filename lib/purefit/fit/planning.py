@@ -1,5 +1,6 @@
 """Whether `fit` or an evaluation compiles, and for which batches. The planned work decides, and no clock."""
 
+import json
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -17,7 +18,9 @@ from purefit.tree import Tree
 Route: TypeAlias = Literal["eager", "usual", "any"]  # no program, that of the usual shape, or that of any
 
 _TRIAL_CALLS = 4  # eager, so that the usual shape shows itself
-_ODD_SHAPES = 2  # such as an epoch's last batch. With more, the shapes are taken to vary.
+# With more odd shapes, or more calls on any but an epoch's short last batch, the shapes are taken to vary.
+_ODD_SHAPES, _ODD_CALLS = 2, 4
+_TOO_SHORT = "its batches vary in shape, and the run is too short to repay a program for any shape"
 _ANY_SHAPE = 2  # times as long to compile
 _EAGER: dict[str, Any] = {"decided": True, "seen": [], "signature": None}
 
@@ -108,11 +111,13 @@ class CompilePlan:
         if not distributed.maximum(bool(odd)):
             return state, "usual"
         if state.get("varies") is None:
-            seen = {tuple(one) for some in (state["seen"], *distributed.gather(odd)) for one in some}
-            state = {**state, "seen": sorted(seen)}
-            if len(seen) > _ODD_SHAPES:
-                pays = self._choice or self._pays(weights, parts, forward, _ANY_SHAPE)
-                state |= {"seen": [], "varies": distributed.gather(pays)[0]}
+            shapes = [tuple(one) for some in distributed.gather(odd) for one in some]
+            seen = {*map(tuple, state["seen"]), *shapes}
+            calls = state.get("odd_calls", 0) + any(not _is_short(x, state["signature"]) for x in shapes)
+            state = {**state, "seen": sorted(seen), "odd_calls": calls}
+            if len(seen) > _ODD_SHAPES or calls > _ODD_CALLS:
+                pays = distributed.gather(self._choice or self._pays(weights, parts, forward, _ANY_SHAPE))[0]
+                state |= {"seen": [], "varies": pays} | ({} if pays else {"obstacle": _TOO_SHORT})
         return state, "any" if state.get("varies") else "eager"
 
     def _after_trial(self, state: dict[str, Any], weights: Tree, parts: list[Any], forward: Any) -> Any:
@@ -162,6 +167,10 @@ def _fits(signature: tuple[str, str], usual: Any) -> bool:
     if usual is None or signature[0] != usual[0]:
         return False
     return signature[1] == usual[1] or not signature[1] or not usual[1]
+
+
+def _is_short(signature: Any, usual: Any) -> bool:
+    return signature[0] == usual[0] and json.loads(signature[1]) < json.loads(usual[1])
 
 
 def _signature(batch: Any) -> tuple[str, str]:

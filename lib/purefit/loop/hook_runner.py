@@ -129,7 +129,9 @@ class HookRunner:
                 kind("train", epoch, row, rows, state, validates, epochs.comparable_after),
                 overwrites,
             )
-            epochs.end_row(ends_epoch=closes)
+            epochs.end_row(
+                ends_epoch=closes and (is_over or self._stopped)
+            )  # a longer run finishes the epoch
             self._has_epoch_started = not closes
         self.save_now, self.is_consistent = has_row and (epochs.save or number in self.kept_steps), True
         return state, logs, measured

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from purefit import random, tree
+from purefit import tree
 from purefit._internal import nested
 from purefit.debugging import Culprit, find_nonfinite
 from purefit.errors import DonatedError
 from purefit.loop.identity.trial_states import map_train_states, train_states
+from purefit.random.keys import before_splits
 from purefit.step import Step, TrainState
 from purefit.tree import Tree
 
@@ -65,9 +66,7 @@ class Replays:
             not self._failure or self._failure.number <= number - streak
         ):
             back = self._taken[-1].numbers.stop - number
-            counters = [
-                (one.step - back, random.before_splits(one.key, back)) for one in train_states(self._state)
-            ]
+            counters = [(one.step - back, before_splits(one.key, back)) for one in train_states(self._state)]
             self._failure = _Failure(number, self._taken, counters)
 
     @property

@@ -33,10 +33,12 @@ class Source(NamedTuple):
 
     Attributes:
         numbers: The bytes of scratch memory, and then those integers, as Python in the region's symbols.
+        condition: Likewise, for which lengths the code is right, or "" for all.
     """
 
     text: str
     numbers: list[str]
+    condition: str
 
 
 def generate(name: str, graph: Graph) -> Source:
@@ -44,8 +46,10 @@ def generate(name: str, graph: Graph) -> Source:
     layouts = [list(map(layout, x)) for x in (graphs.inputs_of(graph), graphs.outputs_of(graph).results)]
     symbols = graphs.symbols_in(graph.nodes)
     settings = _SETTINGS | ({"cpp.min_chunk_size": 1024} if symbols else {})  # real sizes may be far larger
-    return _as_one_function(
-        name, inductor.source(graph, settings, _DECOMPOSITIONS, _prepare), symbols, *layouts
+    wrapper, conditions = inductor.source(graph, settings, _DECOMPOSITIONS, _prepare)
+    return Source(
+        *_as_one_function(name, wrapper, symbols, *layouts),
+        " and ".join(f"({sizes.text(one)})" for one in conditions),
     )
 
 
@@ -62,7 +66,7 @@ class _View(NamedTuple):
 
 def _as_one_function(
     name: str, wrapper: str, symbols: list[Size], inputs: list[Layout], outputs: list[Layout]
-) -> Source:
+) -> tuple[str, list[str]]:
     buffers: list[_Buffer] = []
     calls: list[tuple[str, list[str], tuple[_View, ...]]] = []
     texts: list[str] = []
@@ -131,7 +135,7 @@ def _as_one_function(
     ]
     body = "\n    ".join(lines)
     text = f'{"".join(texts)}\nextern "C" void {name}(char** tensors) {{\n    {body}\n}}\n'
-    return Source(text, [sizes.text(size) for size in (scratch, *numbers)])
+    return text, [sizes.text(size) for size in (scratch, *numbers)]
 
 
 def _variance_and_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:

@@ -57,12 +57,14 @@ class Kernel(NamedTuple):
         numbers: From the values of the region's symbols to the bytes of that memory, and those integers.
         integers: How many there are.
         scratch: As Python, or "" if it needs none.
+        holds: Whether it is right for these values of the symbols, unless it is for all.
     """
 
     function: Any
     numbers: Callable[..., tuple[int, ...]]
     integers: int
     scratch: str
+    holds: Callable[..., bool] | None
 
     def packer(self, tensors: int) -> Callable[..., bytes]:
         return struct.Struct(f"{tensors + 1}P{self.integers}q").pack
@@ -88,7 +90,7 @@ def kernels(regions: Mapping[str, Graph]) -> dict[str, Kernel | None]:
         ):  # missing or damaged
             record = json.loads(_record(digest).read_bytes())
             found[digest] = record["library"] and _kernel(
-                _load(record["library"]), digest, graph, record["numbers"]
+                _load(record["library"]), digest, graph, *record["sizes"]
             )
     if missing := {digest: graph for digest, graph in regions.items() if digest not in found}:
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
@@ -119,7 +121,7 @@ def _build(regions: Mapping[str, Graph]) -> dict[str, Kernel | None]:
     found, names = dict[str, Kernel | None](), {path: _keep(path) for path in set(built.values())}
     for digest, graph in regions.items():
         kernel = (
-            _kernel(ctypes.CDLL(str(built[digest])), digest, graph, sources[digest].numbers)
+            _kernel(ctypes.CDLL(str(built[digest])), digest, graph, *sources[digest][1:])
             if digest in built
             else None
         )
@@ -127,7 +129,7 @@ def _build(regions: Mapping[str, Graph]) -> dict[str, Kernel | None]:
             _log.info("Generated code disagrees with ATen on this region:\n%s", graphs.describe(graph))
             kernel = None
         found[digest] = kernel
-        record = {"library": kernel and names[built[digest]], "numbers": kernel and sources[digest].numbers}
+        record = {"library": kernel and names[built[digest]], "sizes": kernel and sources[digest][1:]}
         with contextlib.suppress(OSError):
             files.write_whole(_record(digest), json.dumps(record).encode())
     return found
@@ -138,6 +140,8 @@ def _is_sound(kernel: Kernel, graph: Graph) -> bool:
     symbols = graphs.symbols_in(graph.nodes)
     for trial in _TRIAL_LENGTHS if symbols else [()]:
         lengths = list(itertools.islice(itertools.cycle(trial), len(symbols)))
+        if kernel.holds and not kernel.holds(*lengths):
+            continue
         sized = graphs.at(graph, dict(zip(symbols, lengths, strict=True)))
         outputs = [layout(node) for node in graphs.outputs_of(sized).results]
         # ATen may refuse such inputs, and must then get to say so.
@@ -178,12 +182,13 @@ def _symbol(digest: str) -> str:
     return f"region_{digest}"
 
 
-def _kernel(library: ctypes.CDLL, digest: str, graph: Graph, numbers: list[str]) -> Kernel:
+def _kernel(library: ctypes.CDLL, digest: str, graph: Graph, numbers: list[str], condition: str) -> Kernel:
     function = getattr(library, _symbol(digest))
     function.restype = None
     names = ", ".join(map(str, graphs.symbols_in(graph.nodes)))
     evaluate = eval(f"lambda {names}: [{', '.join(numbers)}]", dict(sizes.NAMES))
-    return Kernel(function, evaluate, len(numbers) - 1, "" if numbers[0] == "0" else numbers[0])
+    holds = eval(f"lambda {names}: {condition}", dict(sizes.NAMES)) if condition else None
+    return Kernel(function, evaluate, len(numbers) - 1, "" if numbers[0] == "0" else numbers[0], holds)
 
 
 def _record(digest: str) -> Path:

@@ -48,7 +48,7 @@ def _unaligned(graph: Graph) -> list[int]:
 
 def _source(graph: Graph) -> str | None:
     try:
-        return inductor.source(graph, _SETTINGS, unaligned=_unaligned(graph))
+        return inductor.source(graph, _SETTINGS, unaligned=_unaligned(graph))[0]
     except (OSError, MemoryError):
         raise
     except Exception as error:

@@ -26,7 +26,7 @@ class Epochs:
     """Says when an epoch ends, and makes its row of the history from the steps' logs.
 
     A run with other hooks and none of these gets `Epochs(save=False)`.
-    A run that ends inside an epoch closes it.
+    A run that ends inside an epoch gives it a row. If the run is made longer, it goes on with that epoch.
 
     Args:
         count: End the run after so many.
