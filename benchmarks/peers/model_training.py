@@ -11,7 +11,8 @@ import purefit as pf
 from benchmarks.peers import models
 from benchmarks.peers.turns import Contestant
 
-PADDED_BATCHES = 8  # in a turn
+PADDED_BATCHES = 6  # in a turn
+RATE = 2e-4
 
 
 class Sentences(torch.utils.data.Dataset):
@@ -51,12 +52,14 @@ def by_purefit(task, precision, device, pause, *, pads):
 
     data = {"data": padded(task)} if pads else {"data": task.arrays(task.steps), "batch_size": task.inputs[0]}
     options = {"precision": precision, "compile": True, "hooks": [pf.hooks.PerEpoch(after_epoch)]}
-    pf.fit(task.start(device), "adamw", task.loss, epochs=1000, progress=False, **data, **options)
+    pf.fit(
+        task.start(device), pf.optim.adamw(RATE), task.loss, epochs=1000, progress=False, **data, **options
+    )
 
 
 def by_hand(task, precision, device, pause, *, pads, compiled):
     net = task.start_peer(device)
-    optimizer = torch.optim.AdamW(net.parameters(), fused=True)
+    optimizer = torch.optim.AdamW(net.parameters(), RATE, fused=True)
     batches = padded(task) if pads else task.batches(task.steps, device)
 
     def loss_of(x, y):

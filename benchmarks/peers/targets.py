@@ -51,8 +51,8 @@ class Bench:
             precision = "fp32" if name in ("LSTM", "MLP") else pf.fastest_precision(self.device)
             yield name, (models.TASKS | models.OTHERS)[name], precision
 
-    def race(self, title, unit, contestants, flops=None, *, learns=True) -> Race:
-        options = {"compile_times": self.compile_times, "together": self.device != "cpu"}
+    def race(self, title, unit, contestants, flops=None, *, learns=True, cold=False) -> Race:
+        options = {"compile_times": cold and self.compile_times, "together": self.device != "cpu"}
         race = Race(title, unit, turns.race(contestants, self.rounds, **options), flops)
         if learns:
             race.require_learning()
@@ -137,7 +137,7 @@ def short(bench: Bench) -> None:
 def stock_models(bench: Bench) -> None:
     leads = {}
     for name, task, precision in bench.tasks():
-        race = bench.race(name, "steps", model_training.contestants(task, precision, bench.device))
+        race = bench.race(name, "steps", model_training.contestants(task, precision, bench.device), cold=True)
         leads[name] = lead(race)
         bench.report.at_least(f"{name}, over the faster peer", leads[name], 1.1)
         if bench.compile_times:
@@ -152,7 +152,9 @@ def padded(bench: Bench) -> None:
     for name, task, precision in bench.tasks():
         if name in ("BERT", "Llama"):
             contestants = model_training.contestants(task, precision, bench.device, pads=True)
-            race = bench.race(f"{name}, padded", "steps", contestants)
+            race = bench.race(
+                f"{name}, padded", "steps", contestants, learns=False
+            )  # each turn has other data
             bench.report.at_least(f"{name}, padded, over the faster peer", lead(race), 1.3)
 
 
