@@ -40,7 +40,7 @@ def main(
         fashion: Fashion-MNIST's `.gz` files.
         run: A finished multi30k-quick run for the search. By default one is trained.
         rounds: Timed turns of each contestant.
-        compile_times: In the row `models`, start each contestant that compiles twice, first with empty caches.
+        compile_times: In the row `models`, start whoever compiles twice, first with empty caches.
         out: Where the results go, after each row.
     """
     known = CPU_ROWS if device == "cpu" else GPU_ROWS

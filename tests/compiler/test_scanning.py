@@ -97,3 +97,19 @@ def test_a_loss_may_scan_and_is_differentiated_through_it():
 def test_batches_that_are_not_stacked_are_refused(batches):
     with pytest.raises(pf.DataError, match="first axis"):
         pf.scan(lambda state, batch: (state, {}), 0, batches)
+
+
+@pytest.mark.inductor
+def test_a_state_whose_buffers_change_places_has_the_loops_bits_after_any_number_of_steps():
+    def step(state, x):
+        weight = state["weight"] - 0.01 * x.T @ (x @ state["weight"]).tanh()
+        return {"weight": weight, "twin": weight, "last": x.sum(0)}, {"size": weight.norm()}
+
+    jitted, batches = pf.jit(step), torch.randn(5, 8, 128)
+    first = {"weight": torch.randn(128, 128), "twin": torch.zeros(128, 128), "last": torch.zeros(128)}
+    for count in (1, 2, 5, 4):
+        state, logs = first, []
+        for x in batches[:count]:
+            state, row = jitted({name: leaf.clone() for name, leaf in state.items()}, x.clone())
+            logs.append(row)
+        assert_identical(pf.scan(jitted, first, batches[:count]), (state, pf.tree.stack(logs)))
