@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import purefit as pf
-from purefit.random import before_splits, categorical, choice, key, randint, split, truncated_normal
+from purefit.random import categorical, choice, key, randint, split, truncated_normal
+from purefit.random.keys import before_splits
 from tests.helpers import assert_identical
 
 SIGNIFICANCE, COUNT = 1e-4, 40_000

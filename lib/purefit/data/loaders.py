@@ -185,9 +185,9 @@ class LoaderSource:
             )
         if (sample := self._three_batches(plan)) != self._three_batches(plan):
             raise DataError(
-                "the data set or its collate_fn gives other examples each time, even under one seed, so a "
-                "run could not be resumed or shared among ranks. Have it draw from the global generator of "
-                "torch, NumPy or random, or seed its own from one of those in each call"
+                "the data set gives other examples each time, or its collate_fn other batches, even under "
+                "one seed, so a run could not be resumed or shared among ranks. Have it draw from the global "
+                "generator of torch, NumPy or random, or seed its own from one of those in each call"
             )
         return {
             "examples": len(dataset) if isinstance(dataset, Sized) else None,

@@ -71,13 +71,16 @@ class Continuation:
 
     def _take_epochs(self, earlier: Epochs, step: int, position: Position | None) -> None:
         """`position` is where the new data goes on, if it has the earlier run's place."""
-        if earlier.ended >= (self.epochs.count or math.inf) or step >= (self.steps or math.inf):
+        epochs = self.epochs
+        epochs.load_state_dict(earlier.state_dict())
+        if position is None and earlier.was_cut:  # there is no way to finish that epoch
+            epochs.end_row(ends_epoch=True)
+        if epochs.ended >= (epochs.count or math.inf) or step >= (self.steps or math.inf):
             raise ConfigError(
-                f"the earlier run has had {earlier.ended} epochs and {step} steps; "
+                f"the earlier run has had {epochs.ended} epochs and {step} steps; "
                 "epochs and steps are totals, so ask for more"
             )
-        self.epochs.load_state_dict(earlier.state_dict())
-        self.epochs.position = position or Position(earlier.position.epoch + bool(earlier.position.done))
+        epochs.position = position or Position(earlier.position.epoch + bool(earlier.position.done))
 
     def _after_run(self, earlier: Run, resumed: ResumeState, fresh: TrainState) -> TrainState:
         step, has_place = int(earlier.history[-1]["step"]), self.source.per_epoch == resumed.batches_per_epoch

@@ -118,7 +118,7 @@ class HookRunner:
         del gradients  # or they would take memory during validation
         measured, is_last = None, self._stopped or number == self._last_step
         is_over = not self._stopped and epochs.is_over(number, item)
-        closes = is_over or is_last
+        closes, epochs.was_cut = is_over or is_last, is_last and not (is_over or self._stopped)
         validates = epochs.validates(number, ends_epoch=closes, is_last=is_last)
         if has_row := closes or validates:
             epochs.history.append(row := epochs.row(number))
@@ -129,9 +129,7 @@ class HookRunner:
                 kind("train", epoch, row, rows, state, validates, epochs.comparable_after),
                 overwrites,
             )
-            epochs.end_row(
-                ends_epoch=closes and (is_over or self._stopped)
-            )  # a longer run finishes the epoch
+            epochs.end_row(ends_epoch=closes and not epochs.was_cut)  # a longer run finishes the epoch
             self._has_epoch_started = not closes
         self.save_now, self.is_consistent = has_row and (epochs.save or number in self.kept_steps), True
         return state, logs, measured

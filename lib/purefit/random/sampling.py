@@ -20,6 +20,7 @@ def randint(
 ) -> Tensor:
     """Uniform integers in [low, high). Bounds that are tensors broadcast to `shape`.
 
+    >>> from purefit.random import key
     >>> sorted(set(randint(key(0), 100, -1, 2).tolist()))
     [-1, 0, 1]
     """
@@ -52,6 +53,7 @@ def categorical(key: Key, logits: Tensor, axis: int = -1, shape: Shape | None = 
 
     There is one for each row of `logits`, or `shape` of them if the rows broadcast to that.
 
+    >>> from purefit.random import key
     >>> categorical(key(0), torch.tensor([[0, -torch.inf], [-torch.inf, 0]]))
     tensor([0, 1])
     """
@@ -77,6 +79,7 @@ def choice(
 ) -> Tensor:
     """Entries of `a` along `axis`, or integers below `a`. `p` has a weight for each, in any scale.
 
+    >>> from purefit.random import key
     >>> sorted(choice(key(0), torch.tensor([10, 20, 30]), 3, replace=False).tolist())
     [10, 20, 30]
     """

@@ -40,6 +40,7 @@ class Epochs:
     Attributes:
         history: The rows so far.
         ended: How many epochs are over.
+        was_cut: Whether the newest step ended the run inside an epoch.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Epochs:
         self.count, self.save, self.log = count, save, log
         self._steps, self._every, self._valid_every = steps, every, valid_every
         self.ended = self.comparable_after = 0
+        self.was_cut = False
         self.history: list[Row] = []
         self.position = Position()  # in the data, after the last step
         self._packed = history.PackedRows()
@@ -89,6 +91,7 @@ class Epochs:
         return {
             "history": self._packed.pack(self.history),
             "ended": self.ended,
+            "was_cut": self.was_cut,
             "position": self.position,
             "tally": self._tally.state_dict(),
             "metrics": self._metrics,
@@ -102,7 +105,7 @@ class Epochs:
         self._packed, self._tally, self._clock = history.PackedRows(), Tally(saved["tally"]), time.monotonic()
         self._taken, self._skipped, self._seconds = saved["taken"], saved["skipped"], saved["seconds"]
         self.ended = saved.get("ended", len(self.history))
-        self._metrics = saved.get("metrics")
+        self._metrics, self.was_cut = saved.get("metrics"), saved.get("was_cut", False)
         self._is_resumed = self._metrics is not None
 
     def seconds(self) -> float:
