@@ -163,6 +163,7 @@ class FusedUpdate:
             for *batch, unscaled in _batches([*own, tree.leaves(share)]):
                 scaled = list(map(_laid_out, torch_private.scaled_all(unscaled, scale), batch[0]))
                 kernel(batch, scaled, count, hyper)
+                del scaled  # or two copies of a large leaf would take memory at once
         return current, first_rate.state(opt_state)["hyper"]["learning_rate"].clone()
 
     def _shares(self, whole: Tree, opt_state: Tree) -> list[Tree]:
