@@ -1,27 +1,23 @@
-"""What each command does. Only this part of the command line imports torch."""
+"""Which function runs each command, and those that use a trained model."""
 
 import sys
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import torch
 
-import purefit as pf
 from purefit import translation
-from purefit.cli import inspecting, options
+from purefit.cli import inspecting, options, training
+from purefit.cli.common import chosen_device, print_scores
 from purefit.cli.messages import tell
-from purefit.errors import ConfigError, DataError, require_positive
-from purefit.translation import Corpus, Tokenizer, evaluation
-from purefit.translation.config import Tokenize
-from purefit.translation.corpus import datasets, sides
-from purefit.translation.corpus.corpus import holds
-from purefit.translation.corpus.reading import Stream, decode_lines, lines
+from purefit.errors import ConfigError
+from purefit.translation import evaluation
+from purefit.translation.corpus import sides
+from purefit.translation.corpus.reading import Stream, decode_lines
 
 
 def run(name: str, flags: Any) -> None:
     commands: dict[str, Any] = {
-        "train": _train,
+        "train": training.run,
         "translate": _translate,
         "evaluate": _evaluate,
         "inspect": inspecting.run,
@@ -37,65 +33,12 @@ def run(name: str, flags: Any) -> None:
         raise ConfigError("out of memory; lower --micro-batch-tokens, --beam or the model's size") from None
 
 
-def _device(flags: options.OnDevice) -> str:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    available = ["cuda", *gpus, "cpu"] if gpus else ["cpu"]
-    if flags.device != "auto" and flags.device not in available:
-        raise ConfigError(f"there is no device {flags.device!r} here; choose from {', '.join(available)}")
-    return available[0] if flags.device == "auto" else flags.device
-
-
 def _load(flags: options.Loading, device: str = "cpu") -> translation.Translator:
     return translation.load(flags.run_dir, flags.checkpoint, average=flags.average, device=device)
 
 
-def _train(flags: options.Train) -> None:
-    require_positive(save_every=flags.save_every)
-    device, (corpus, valid) = _device(flags), _corpora(flags)
-    translation.train(
-        flags.config,
-        corpus,
-        flags.run_dir,
-        valid,
-        tokenizer=Tokenizer.read(flags.tokenizer) if flags.tokenizer else None,
-        init_from=translation.load(flags.init_from) if flags.init_from else None,
-        cache_dir=flags.cache_dir,
-        device=device,
-        compile=flags.compile,
-        save_every=flags.save_every,
-        overwrite=flags.overwrite,
-        report=tell,
-    )
-    if valid is not None and pf.distributed.is_main():
-        sources, references = zip(*valid, strict=True)
-        hypotheses = translation.load(flags.run_dir, device=device).translate(sources)
-        _print_scores(hypotheses, [references], flags.config.tokenize, "validation ")
-
-
-def _corpus(paths: list[Path], flags: options.Train) -> Corpus:
-    """One --spreadsheet serves --train and --valid, of which either may still be two text files."""
-    texts = len(paths) == 2 and all(holds(path) == "text" for path in paths)
-    if texts and flags.spreadsheet and all(x.is_file() and "\t" in next(lines(x), "") for x in paths):
-        raise DataError(
-            f"{paths[0]} and {paths[1]} could be SRC and TGT, or two sheets; end the names of sheets in .tsv"
-        )
-    return Corpus(paths, flags.config.languages, flags.spreadsheet and not texts, flags.literal_quotes)
-
-
-def _corpora(flags: options.Train) -> tuple[Corpus, Corpus | None]:
-    valid = None if flags.valid is None else _corpus(flags.valid, flags)
-    if valid is not None:
-        valid.checksums()  # refuses a pipe now, and not when it is read again at the end
-    if flags.train is not None:
-        return _corpus(flags.train, flags), valid
-    splits = datasets.fetch(flags.config.dataset, flags.config.languages)
-    if pf.distributed.is_main():
-        tell(f"the test set is {' '.join(map(str, splits['test'].paths))}")
-    return splits["train"], valid or splits["valid"]
-
-
 def _translate(flags: options.Translate) -> None:
-    translator, name = _load(flags, _device(flags)), "standard input"
+    translator, name = _load(flags, chosen_device(flags)), "standard input"
     file, languages = cast(Stream, sys.stdin.buffer), flags.languages or translator.config.languages
     results = translator.stream(
         # Looking for markup takes several lines, and someone who types waits for an answer to each.
@@ -114,7 +57,7 @@ def _translate(flags: options.Translate) -> None:
 
 
 def _evaluate(flags: options.Evaluate) -> None:
-    translator = _load(flags, _device(flags))
+    translator = _load(flags, chosen_device(flags))
     sources, references = evaluation.read(
         flags.files,
         flags.languages or translator.config.languages,
@@ -125,15 +68,8 @@ def _evaluate(flags: options.Evaluate) -> None:
     tell(f"{len(sources):,} sentences, {len(references)} reference{'s' * (len(references) > 1)}")
     tell(f"the first pair: {sources[first][:500]} -> {references[0][first][:500]}")
     hypotheses = translator.translate(sources, beam=flags.beam, length_penalty=flags.length_penalty)
-    _print_scores(hypotheses, references, flags.tokenize or translator.config.tokenize)
+    print_scores(hypotheses, references, flags.tokenize or translator.config.tokenize)
 
 
 def _export(flags: options.Export) -> None:
     translation.export(_load(flags), flags.output)
-
-
-def _print_scores(
-    hypotheses: Sequence[str], references: Sequence[Sequence[str]], tokenize: Tokenize, prefix: str = ""
-) -> None:
-    for name, score in translation.score(hypotheses, references, tokenize=tokenize).items():
-        print(f"{prefix}{name} {score.value:.2f}  {score.signature}")

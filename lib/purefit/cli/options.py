@@ -1,4 +1,4 @@
-"""Each command's flags and help."""
+"""The flags and help of each command but `train`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,10 +7,8 @@ from typing import Annotated, Literal
 import tyro
 from tyro.conf import Positional
 
-from purefit.translation.config import Tokenize, TrainConfig
-from purefit.translation.presets import PRESETS
+from purefit.translation.config import Tokenize
 
-Files = Annotated[list[Path] | None, tyro.conf.arg(metavar="SRC TGT | TABLE ...")]
 Spreadsheet = Annotated[
     bool,
     tyro.conf.FlagCreatePairsOff,
@@ -28,36 +26,6 @@ RunDir = Annotated[Positional[Path], tyro.conf.arg(metavar="DIR", help="The run'
 class OnDevice:
     device: str = "auto"
     """cpu, cuda or cuda:N. auto takes a GPU if there is one."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Train(OnDevice):
-    """Train a translation model. The same command again resumes it."""
-
-    preset: Annotated[str, tyro.conf.arg(metavar="|".join(PRESETS))]
-    """The settings to start from. Each has a flag below."""
-    run_dir: Path
-    """Where the tokenizer, settings and checkpoints go."""
-    train: Files = None
-    """A file for each language, as text or in IWSLT's or WMT's markup. Or files with both: TSV, CSV, JSON
-    Lines, Parquet, TMX or WMT's XML. By default, the preset's data set is downloaded."""
-    valid: Files = None
-    """The same, to score the model on as it trains."""
-    spreadsheet: Spreadsheet = False
-    literal_quotes: LiteralQuotes = False
-    tokenizer: Path | None = None
-    """Your own tokenizer.json. By default, one is learnt from the corpus."""
-    init_from: Path | None = None
-    """Another run's folder, whose model and tokenizer to start from."""
-    cache_dir: Path | None = None
-    """Where to keep the tokenised corpus, so that runs can share it. By default, in the run's folder."""
-    compile: bool = True
-    """Compiling takes about a minute, which a very short run does not win back."""
-    save_every: int = 500
-    """Steps between checkpoints."""
-    overwrite: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
-    """Delete the run in --run-dir, and start afresh."""
-    config: Annotated[TrainConfig, tyro.conf.arg(name="")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +92,6 @@ class Inspect:
 
 
 COMMANDS = {
-    "train": Train,
     "translate": Translate,
     "evaluate": Evaluate,
     "inspect": Inspect,

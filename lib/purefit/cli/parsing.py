@@ -14,9 +14,12 @@ import tyro
 from tyro.conf import OmitArgPrefixes
 
 from purefit import version
-from purefit.cli.options import COMMANDS, Train
+from purefit.cli import options
+from purefit.cli.train_options import Train
 from purefit.errors import ConfigError
 from purefit.translation.presets import PRESETS
+
+COMMANDS = {"train": Train, **options.COMMANDS}
 
 
 class UsageError(ConfigError):
