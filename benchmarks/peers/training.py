@@ -2,7 +2,8 @@
 
 All have the same dropout sites, label smoothing and Adam. Ours gets the packed batches that training draws,
 and also keeps its moving average, its check for NaN and its deterministic kernels. The peers get the best
-case of length-sorted batches: one shape, of targets that all have the median length.
+case of length-sorted batches: one shape, of targets that all have the median length. Those are easier
+to predict, so the losses of a race cannot be compared; `benchmarks/same_batches.py` compares them.
 """
 
 import dataclasses
@@ -61,12 +62,19 @@ def flops_per_token(config: TrainConfig) -> int:
     )
 
 
+def for_a_race(config: TrainConfig) -> TrainConfig:
+    """With the optimizer that the peers have, and a warm-up so short that a few turns show the loss fall."""
+    rate = min(config.learning_rate / 4, 1e-3)
+    return dataclasses.replace(
+        config, optimizer="adam", decay_steps=None, warmup_steps=10, learning_rate=rate
+    )
+
+
 def contestants(
     config: TrainConfig, corpus: Corpus, device: str, steps: int, precisions: dict[str, list[str]]
 ) -> list[Contestant]:
     """`precisions` lists those to enter for each of "purefit", "eager", "compiled", "Flax" and "notebook"."""
-    # A short warm-up, so that a few turns show whether each loss falls.
-    config = dataclasses.replace(config, warmup_steps=10, learning_rate=min(config.learning_rate / 4, 1e-3))
+    config = for_a_race(config)
     packed, by_length = make_batches(config, corpus)
     kinds = {
         "purefit": ("purefit", ours, True),

@@ -591,7 +591,8 @@ def test_a_tokenizer_that_the_user_chose_stays_the_runs_own(chinese, tmp_path, c
     assert "validation BLEU will be 0" in capsys.readouterr().err
     assert cli.main(["evaluate", str(tmp_path), str(pairs)]) == 0
     assert "tok:13a" in capsys.readouterr().out
-    assert cli.main(command) == 1
+    assert cli.main(command) == 0 and translation.read_config(tmp_path).tokenize == "13a"
+    assert cli.main([*command, "--tokenize", "auto"]) == 1
 
 
 def test_a_chinese_run_of_0_3_0_is_scored_anew_and_keeps_its_best(chinese, tmp_path, monkeypatch, capsys):

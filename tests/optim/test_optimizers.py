@@ -122,6 +122,17 @@ def test_muon_equals_torch(settings):
     assert_close(on_matrices(optim.muon(**settings)), expected)
 
 
+@pytest.mark.parametrize("shape", [(3, 7), (7, 3)])
+def test_muon_in_a_wider_type_is_its_polynomial_of_the_singular_values(shape):
+    grad = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    left, values, right = torch.linalg.svd(grad / grad.norm(), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    muon = optim.muon(1.0, weight_decay=0.0, ns_dtype=torch.float64)
+    expected = -(left * values @ right) * max(1, shape[0] / shape[1]) ** 0.5
+    assert_close(muon.update(grad, muon.init(grad), grad)[0], expected, 1e-10)
+
+
 def test_radam_leaves_its_warm_up_on_the_same_step_in_float32():
     expected = on_matrices_in_torch(functools.partial(torch.optim.RAdam, lr=0.1), torch.float32, 10)
     assert_close(on_matrices(optim.radam(0.1), torch.float32, 10), expected, 1e-5)
@@ -204,6 +215,7 @@ def test_a_schedule_is_scaled_and_never_silently_overridden():
         (lambda: optim.adam(betas=(0.9, 1.0)), "beta2"),
         (lambda: optim.adam(betas=(0.9,)), "betas must be a pair"),
         (lambda: optim.muon(adjust_lr_fn="rms"), "adjust_lr_fn"),
+        (lambda: optim.muon(ns_dtype="fp32"), "ns_dtype"),
         (lambda: optim.muon().init({"layer": {"bias": torch.ones(2)}}), r"'layer\.bias'.*by_path"),
         (lambda: optim.scale_learning_rates(optim.negate().init(torch.ones(1)), 0.5), "no learning_rate"),
         (lambda: optim.sgd(nesterov=True), "needs a momentum"),

@@ -2,22 +2,19 @@
 
 import argparse
 import contextlib
-import dataclasses
 import io
 import re
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import tyro
 from tyro.conf import OmitArgPrefixes
 
 from purefit import version
-from purefit.cli import options
+from purefit.cli import options, train_defaults
 from purefit.cli.train_options import Train
 from purefit.errors import ConfigError
-from purefit.translation.presets import PRESETS
 
 COMMANDS = {"train": Train, **options.COMMANDS}
 
@@ -41,8 +38,10 @@ def parse(arguments: Sequence[str]) -> tuple[str, Any]:
     parser.add_argument("--version", action="version", version=f"purefit {version.VERSION}")
     parser.add_argument("command", choices=COMMANDS, help="`purefit COMMAND --help` lists its options")
     name, rest = parser.parse_args(arguments[:1]).command, arguments[1:]
-    defaults: dict[str, Any] = {"default": _train_defaults(rest)} if name == "train" else {}
     program, said = f"purefit {name}", io.StringIO()
+    defaults: dict[str, Any] = {}
+    if name == "train":
+        defaults["default"] = train_defaults.find(_Parser(program, add_help=False, allow_abbrev=False), rest)
     try:
         with contextlib.redirect_stderr(said):
             flags = tyro.cli(COMMANDS[name], args=rest, prog=program, config=(OmitArgPrefixes,), **defaults)
@@ -63,20 +62,3 @@ def _in_one_line(refusal: str) -> str:
     text = re.split(r"For full helptext|Argument helptext|Got errors", " ".join(text.split()))[0]
     text = re.sub(r"^Error parsing config[.\w]*: ", "", text)
     return re.sub(r" (Perhaps you meant|Unrecognized options)", r". \1", text).strip()
-
-
-def _train_defaults(arguments: Sequence[str]) -> Train:
-    """The preset, and a model to start from, are read first: they give the other flags their defaults."""
-    parser = _Parser("purefit train", add_help=False, allow_abbrev=False)
-    parser.add_argument("--preset", choices=PRESETS, default=next(iter(PRESETS)))
-    parser.add_argument("--init-from", "--init_from", type=Path)
-    first = parser.parse_known_args(arguments)[0]
-    config = PRESETS[first.preset]
-    if first.init_from:
-        from purefit.translation import runs  # it imports torch
-
-        start = runs.read_config(first.init_from)
-        config = dataclasses.replace(
-            config, model=start.model, languages=start.languages, tokenize=start.tokenize
-        )
-    return Train(preset=first.preset, run_dir=tyro.MISSING, config=config)

@@ -25,10 +25,12 @@ def lion_rule(grads: Tree, state: State, params: Tree, beta1: Tensor, beta2: Ten
     return updates, {"mean": blend(state["mean"], grads, beta2)}
 
 
-def _orthogonalize(matrix: Tensor, coefficients: tuple[float, ...], steps: int, eps: Tensor) -> Tensor:
+def _orthogonalize(
+    matrix: Tensor, coefficients: tuple[float, ...], steps: int, eps: Tensor, dtype: torch.dtype
+) -> Tensor:
     a, b, c = coefficients
     tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix).to(torch.bfloat16)  # wide, for the smaller Gram matrix
+    x = (matrix.T if tall else matrix).to(dtype)  # wide, for the smaller Gram matrix
     x = x / torch.maximum(torch.linalg.vector_norm(x), eps.to(x.dtype))
     for _ in range(steps):
         gram = x @ x.T
@@ -45,11 +47,13 @@ def scale_by_muon(
     eps: Setting = 1e-7,
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
+    ns_dtype: torch.dtype = torch.bfloat16,
 ) -> Optimizer:
     """Each matrix's moving average of `g`, with its singular values brought near 1.
 
-    From `X = m / max(‖m‖, eps)`, it repeats `X = a·X + (b·XXᵀ + c·(XXᵀ)²) X` in bf16. The result is scaled
-    by `√max(1, rows / columns)`, or with `adjust_lr_fn="match_rms_adamw"` by `0.2 · √max(rows, columns)`.
+    From `X = m / max(‖m‖, eps)`, it repeats `X = a·X + (b·XXᵀ + c·(XXᵀ)²) X` in `ns_dtype`. The result is
+    scaled by `√max(1, rows / columns)`, or with `adjust_lr_fn="match_rms_adamw"` by
+    `0.2 · √max(rows, columns)`. On a CPU without bf16 instructions, `torch.float32` is much faster.
     """
     require_range(0, 1, momentum=momentum)
     require_range(0, eps=eps, ns_steps=ns_steps)
@@ -57,12 +61,15 @@ def scale_by_muon(
         raise ConfigError(f"ns_coefficients must be three numbers, not {ns_coefficients!r}")
     if adjust_lr_fn not in (None, "original", "match_rms_adamw"):
         raise ConfigError(f"adjust_lr_fn must be 'original' or 'match_rms_adamw', not {adjust_lr_fn!r}")
+    if not isinstance(ns_dtype, torch.dtype) or not ns_dtype.is_floating_point:
+        raise ConfigError(f"ns_dtype must be one of torch's floating-point dtypes, not {ns_dtype!r}")
     rule = formula(
         muon_rule,
         nesterov=nesterov,
         ns_coefficients=ns_coefficients,
         ns_steps=ns_steps,
         adjust_lr_fn=adjust_lr_fn,
+        ns_dtype=ns_dtype,
     )
     return from_rule(rule, _muon_slots, momentum=momentum, eps=eps)
 
@@ -77,12 +84,14 @@ def muon_rule(
     ns_coefficients: tuple[float, ...],
     ns_steps: int,
     adjust_lr_fn: str | None,
+    ns_dtype: torch.dtype,
 ) -> tuple[Tree, State]:
     mean = blend(state["mean"], grads, momentum)
     ahead = blend(mean, grads, momentum) if nesterov else mean
     updates = tree.map(
         lambda m: (
-            _orthogonalize(m, ns_coefficients, ns_steps, eps) * _gain(m.shape[0], m.shape[1], adjust_lr_fn)
+            _orthogonalize(m, ns_coefficients, ns_steps, eps, ns_dtype)
+            * _gain(m.shape[0], m.shape[1], adjust_lr_fn)
         ),
         ahead,
     )

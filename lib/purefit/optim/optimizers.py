@@ -3,6 +3,8 @@
 A weight decay or momentum of zero leaves its link out, and so has no hyper-parameter to set later.
 """
 
+import torch
+
 from purefit.errors import ConfigError
 from purefit.optim import adaptive, directions
 from purefit.optim.base import Optimizer, Setting, chain
@@ -148,6 +150,8 @@ def muon(
     eps: Setting = 1e-7,
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
+    *,
+    ns_dtype: torch.dtype = torch.bfloat16,
 ) -> Optimizer:
     """Muon (Jordan et al., 2024), with decoupled decay. It takes only matrices: see `by_path`."""
     link = directions.scale_by_muon(
@@ -157,6 +161,7 @@ def muon(
         eps=eps,
         ns_steps=ns_steps,
         adjust_lr_fn=adjust_lr_fn,
+        ns_dtype=ns_dtype,
     )
     return _descend(link, learning_rate, weight_decay, decoupled=True)
 

@@ -3,8 +3,8 @@
 The command's help is made from this module, so it imports nothing heavy.
 """
 
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, TypeAlias, get_args
 
 from purefit.errors import ConfigError
 
@@ -12,6 +12,7 @@ MAX_BEAM = 1024
 MAX_CHARACTERS = 100_000  # in a line of a corpus, or one to translate
 
 Tokenize: TypeAlias = Literal["auto", "13a", "none", "intl", "zh", "char"]
+Logger: TypeAlias = Literal["tensorboard", "csv", "wandb", "mlflow"]
 
 
 def check_search(beam: int, length_penalty: float) -> None:
@@ -26,6 +27,11 @@ def _require(config: Any, names: str, low: float, high: float = float("inf")) ->
         if not low <= (value := getattr(config, name)) < high:
             limit = f"at least {low}" + (f" and below {high}" if high < float("inf") else "")
             raise ConfigError(f"{name} must be {limit}, not {value}")
+
+
+def _require_choice(name: str, value: Any, *choices: str) -> None:
+    if value not in choices:
+        raise ConfigError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -54,10 +60,8 @@ class ModelConfig:
         _require(self, "dropout", 0, 1)
         if self.width % self.heads:
             raise ConfigError(f"heads ({self.heads}) must divide width ({self.width})")
-        if self.norm not in ("post", "pre"):
-            raise ConfigError(f"norm must be 'post' or 'pre', not {self.norm!r}")
-        if self.activation not in ("gelu", "relu"):
-            raise ConfigError(f"activation must be 'gelu' or 'relu', not {self.activation!r}")
+        _require_choice("norm", self.norm, "post", "pre")
+        _require_choice("activation", self.activation, "gelu", "relu")
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class TrainConfig:
     max_length: int
     """Tokens in a sentence, with its end mark. Training drops longer pairs."""
     learning_rate: float
-    """The peak, after which the rate falls with the inverse square root of the step."""
+    """The peak."""
     warmup_steps: int
     """Updates until the peak."""
     micro_batch_tokens: int | None = None
@@ -99,11 +103,32 @@ class TrainConfig:
     """The source's and the target's name in a table, or in the data set."""
     dataset: Literal["multi30k", "wmt14"] = "multi30k"
     """What to download if no files are given."""
+    optimizer: Literal["adam", "muon"] = "adam"
+    """muon is for the layers' matrices, and leaves the embedding, biases and norms to Adam."""
+    decay_steps: int | None = None
+    """The rate falls in a straight line to zero at this step, and a longer run then repeats the cycle. With
+    None it falls with the inverse square root of the step."""
+    patience: int | None = None
+    """Stop after so many validations in a row without a better score."""
+    stop_on: Literal["bleu", "loss"] = "bleu"
+    """The score that patience watches."""
+    loggers: tuple[Logger, ...] = ()
+    """Where else the history goes. tensorboard and csv write to the run's folder."""
 
     def __post_init__(self) -> None:
         _require(self, "steps warmup_steps valid_every keep", 1)
         if self.micro_batch_tokens is not None:
             _require(self, "micro_batch_tokens", self.max_length)
+        if self.decay_steps is not None and self.decay_steps <= self.warmup_steps:
+            raise ConfigError(
+                f"decay_steps ({self.decay_steps}) must be more than warmup_steps ({self.warmup_steps})"
+            )
+        if self.patience is not None:
+            _require(self, "patience", 1)
+        _require_choice("optimizer", self.optimizer, "adam", "muon")
+        _require_choice("stop_on", self.stop_on, "bleu", "loss")
+        for logger in self.loggers:
+            _require_choice("each of loggers", logger, *get_args(Logger))
         if self.languages[0] == self.languages[1]:
             raise ConfigError(f"languages must be two different names, not {self.languages}")
         _require(self, "max_length", 2)
@@ -116,3 +141,14 @@ class TrainConfig:
     @property
     def accumulates(self) -> bool:
         return self.micro_batch_tokens is not None and self.micro_batch_tokens < self.batch_tokens
+
+
+MODEL_SETTINGS = tuple(field.name for field in fields(ModelConfig))
+
+
+def changed(config: TrainConfig, **settings: Any) -> TrainConfig:
+    """`dataclasses.replace`, which also takes the model's settings by their own names."""
+    of_model = {name: settings.pop(name) for name in MODEL_SETTINGS if name in settings}
+    if unknown := settings.keys() - {field.name for field in fields(config)}:
+        raise ConfigError(f"there is no setting {min(unknown)!r}")
+    return replace(config, model=replace(settings.pop("model", config.model), **of_model), **settings)

@@ -12,7 +12,6 @@ from purefit.errors import ConfigError
 from purefit.extend import import_extra
 from purefit.nn import Params
 from purefit.translation.packing import BOS, EOS, PAD
-from purefit.translation.runs import TOKENIZER
 from purefit.translation.translator import EXTRA_TOKENS, Translator
 
 _POSITIONS = 1024  # CTranslate2 cuts its input there by default
@@ -31,7 +30,8 @@ def export(translator: Translator, folder: Directory) -> None:
     with tempfile.TemporaryDirectory(dir=folder.resolve().parent, prefix=".partial-") as scratch:
         (written := Path(scratch, "model")).mkdir()
         spec.save(str(written))
-        (written / TOKENIZER).write_bytes(translator.tokenizer.standalone().encode())
+        name, content = translator.tokenizer.standalone_file()
+        (written / name).write_bytes(content)
         written.replace(folder)
 
 

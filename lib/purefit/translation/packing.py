@@ -70,6 +70,13 @@ class Layout(NamedTuple):
     lengths: tuple[int, int]  # of a row's source and target
     tokens: int  # on both sides of all rows, without padding
 
+    @property
+    def rows(self) -> int:
+        return len(self.starts) - 1
+
+    def row(self, pairs: Sequence[Pair], number: int) -> list[Pair]:
+        return [pairs[item] for item in self.items[self.starts[number] : self.starts[number + 1]].tolist()]
+
 
 def row_lengths(sizes: np.ndarray, max_length: int, budget: int) -> tuple[int, int]:
     """`max_length` for the terser language, and more for the other, so that both sides fill up together."""
@@ -129,6 +136,23 @@ class Packed:
     padding: float  # the share of all positions, on both sides
 
 
+def batch_shape(
+    rows: int, lengths: tuple[int, int], batch_tokens: int, micro_batch_tokens: int | None
+) -> tuple[int, int, int]:
+    """For an epoch of so many `rows`: its batches, the micro-batches in one, and the rows in one of those."""
+    if (budget := micro_batch_tokens or batch_tokens) < max(lengths):
+        raise ConfigError(f"a micro-batch of {budget} tokens cannot hold one row of {max(lengths)}")
+    per_epoch = math.ceil(rows / (batch_tokens // max(lengths)))
+    parts = math.ceil(math.ceil(rows / per_epoch) / (budget // max(lengths)))
+    return per_epoch, parts, math.ceil(rows / (per_epoch * parts))
+
+
+def in_parts(rows: list[list[Pair]], parts: int, height: int, lengths: tuple[int, int]) -> list[Batch]:
+    """`rows` as so many batches of one shape, which are filled up with empty rows."""
+    filled = rows + [[]] * (parts * height - len(rows))
+    return [make_batch(filled[part::parts], lengths) for part in range(parts)]
+
+
 def batches(
     pairs: Sequence[Pair],
     layout: Layout,
@@ -141,20 +165,14 @@ def batches(
 
     With `micro_batch_tokens`, each is the same rows as a list of micro-batches of one shape.
     """
-    rows, lengths = len(layout.starts) - 1, layout.lengths
-    if (budget := micro_batch_tokens or batch_tokens) < max(lengths):
-        raise ConfigError(f"a micro-batch of {budget} tokens cannot hold one row of {max(lengths)}")
-    per_epoch = math.ceil(rows / (batch_tokens // max(lengths)))
-    parts = math.ceil(math.ceil(rows / per_epoch) / (budget // max(lengths)))
-    height = math.ceil(rows / (per_epoch * parts))
-    order = data.epoch_orders(rows, seed)
+    lengths = layout.lengths
+    per_epoch, parts, height = batch_shape(layout.rows, lengths, batch_tokens, micro_batch_tokens)
+    order = data.epoch_orders(layout.rows, seed)
 
     def load(epoch: int, index: int) -> Batch | list[Batch]:
         # Dealt out like cards, so that no batch is more than one row short.
-        spans = [layout.starts[row : row + 2] for row in order(epoch)[index::per_epoch].tolist()]
-        chosen = [[pairs[item] for item in layout.items[start:end].tolist()] for start, end in spans]
-        chosen += [[]] * (parts * height - len(chosen))
-        found = [make_batch(chosen[part::parts], lengths) for part in range(parts)]
+        chosen = [layout.row(pairs, row) for row in order(epoch)[index::per_epoch].tolist()]
+        found = in_parts(chosen, parts, height, lengths)
         return found if micro_batch_tokens else found[0]
 
     padding = 1 - layout.tokens / (per_epoch * parts * height * sum(lengths))

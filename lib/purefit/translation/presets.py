@@ -41,6 +41,7 @@ _BASE = TrainConfig(
     dataset="wmt14",
 )
 
+DEFAULT_PRESET = "multi30k-quick"
 PRESETS = {
     "multi30k-quick": _QUICK,
     "multi30k": replace(

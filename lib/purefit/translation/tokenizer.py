@@ -1,22 +1,24 @@
-"""One byte-level BPE vocabulary for both languages."""
+"""One vocabulary for both languages: byte-level BPE that is learnt here, or the user's own."""
 
 import contextlib
 import itertools
 import json
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from purefit.errors import ConfigError, DataError
-from purefit.translation.packing import BOS, EOS, PAD, Sentence
+from purefit.errors import ConfigError, DataError, MissingExtraError
+from purefit.translation import segmenters
+from purefit.translation.packing import Sentence
+from purefit.translation.segmenters import MARKS
 
-_SPECIAL = {PAD: "<pad>", BOS: "<s>", EOS: "</s>"}
-_INVISIBLE_CHARACTERS = "[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\xad\ufeff]"  # and not white space
-_INVISIBLE = re.compile(_INVISIBLE_CHARACTERS)
+_INVISIBLE = re.compile(segmenters.INVISIBLE)
+_SENTENCEPIECE_SUFFIXES = (".model", ".spm")
 _MAX_SAMPLE = 800_000  # pairs to learn from
 _MAX_CHARACTERS = 2000  # of a sentence to learn from: the time grows faster than a word's length
 
@@ -32,30 +34,27 @@ class Tokenizer:
     def __init__(self, definition: str) -> None:
         """`definition` is the content of a `tokenizer.json`."""
         self.definition = definition
-        self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._tokenizer.encode_special_tokens = True  # their names in a sentence stay text
-        if getattr(self._tokenizer.model, "dropout", None):
-            self._tokenizer.model.dropout = None  # it would draw from a generator without a seed
+        self._segmenter = segmenters.from_definition(definition)
         # Our marks are 0, 1 and 2. The subwords of a tokenizer that does not keep those free come after them.
-        keeps_marks = (
-            all(self._tokenizer.id_to_token(token) == name for token, name in _SPECIAL.items())
-            and isinstance(self._tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel)
-            and self._tokenizer.pre_tokenizer.use_regex
-            and not self._tokenizer.get_added_tokens_decoder()
-        )
-        self._offset = 0 if keeps_marks else len(_SPECIAL)
-        self._size = self._offset + max(self._tokenizer.get_vocab().values(), default=-1) + 1
+        self._offset = 0 if self._segmenter.keeps_marks else len(MARKS)
 
     @classmethod
-    def read(cls, path: Path) -> "Tokenizer":
-        """A user's own `tokenizer.json`."""
-        content = Path(path).read_bytes()
+    def read(cls, path: str | os.PathLike[str]) -> "Tokenizer":
+        """A user's own `tokenizer.json`, or a SentencePiece model, whose name ends in `.model` or `.spm`."""
+        content, is_model = Path(path).read_bytes(), Path(path).suffix in _SENTENCEPIECE_SUFFIXES
         try:
-            tokenizer = cls(content.decode("utf-8-sig"))
-        except Exception as error:  # the library raises nothing more specific
-            raise DataError(f"{path} is not a tokenizer.json in UTF-8: {error}") from None
+            tokenizer = cls(
+                segmenters.sentencepiece_definition(content) if is_model else content.decode("utf-8-sig")
+            )
+        except MissingExtraError:
+            raise
+        except Exception as error:  # the libraries raise nothing more specific
+            if is_model:
+                raise DataError(f"{path} is not a SentencePiece model") from None
+            raise DataError(
+                f"{path} is not a tokenizer.json in UTF-8: {error}. The name of a SentencePiece model must "
+                "end in .model or .spm"
+            ) from None
         with contextlib.suppress(DataError):
             word, longer, unseen = tokenizer.encode(["a", "a\u1b05", "\u1b05"])  # a Balinese letter
             if word != longer or word == unseen != []:  # or all are the unknown token
@@ -78,7 +77,7 @@ class Tokenizer:
     @classmethod
     def train(cls, sentences: Iterable[str], vocabulary: int) -> "Tokenizer":
         """Learn at most `vocabulary` subwords. The same sentences always give the same tokenizer."""
-        if vocabulary < (least := 256 + len(_SPECIAL)):
+        if vocabulary < (least := 256 + len(MARKS)):
             raise ConfigError(
                 f"vocabulary must be at least {least}, for every byte and the marks, not {vocabulary}"
             )
@@ -87,7 +86,7 @@ class Tokenizer:
         learner.decoder = decoders.ByteLevel()
         trainer = trainers.BpeTrainer(
             vocab_size=vocabulary,
-            special_tokens=[_SPECIAL[token] for token in sorted(_SPECIAL)],
+            special_tokens=[MARKS[token] for token in sorted(MARKS)],
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
@@ -96,41 +95,32 @@ class Tokenizer:
         return cls(json.dumps({**json.loads(learner.to_str()), "added_tokens": []}, ensure_ascii=False))
 
     def __len__(self) -> int:
-        return self._size
+        return self._offset + self._segmenter.size
 
     def standalone(self) -> str:
         """A `tokenizer.json` that cleans and splits text as this object does, for use without purefit."""
-        copy = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
-        steps = [
-            normalizers.Replace(tokenizers.Regex(_INVISIBLE_CHARACTERS), ""),
-            normalizers.Replace(tokenizers.Regex("[\\s\x1c-\x1f]+"), " "),
-            normalizers.Strip(),
-            normalizers.NFC(),
-        ]
-        copy.normalizer = normalizers.Sequence(
-            steps if copy.normalizer is None else [*steps, copy.normalizer]
-        )
-        return copy.to_str()
+        if not isinstance(self._segmenter, segmenters.HuggingFace):
+            raise ConfigError("a SentencePiece model is no tokenizer.json; standalone_file gives it")
+        return self.standalone_file()[1].decode()
+
+    def standalone_file(self) -> tuple[str, bytes]:
+        """The name and the content of a file that splits text as this object does, without purefit."""
+        return self._segmenter.standalone()
 
     def names(self) -> list[str]:
         """Each token's own name, in order."""
-        known = (
-            self._tokenizer.id_to_token(token - self._offset) if token >= self._offset else None
-            for token in range(len(self))
-        )
+        known = [*[None] * self._offset, *map(self._segmenter.name, range(self._segmenter.size))]
         return [f"<purefit-{token}>" if name is None else name for token, name in enumerate(known)]
 
     def encode(self, sentences: Iterable[str]) -> list[list[int]]:
         texts = list(map(clean, sentences))
         try:
-            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        except Exception as error:  # the library raises nothing more specific
+            encoded = self._segmenter.encode(texts)
+        except Exception as error:  # the libraries raise nothing more specific
             raise DataError(f"the tokenizer cannot encode a sentence: {error}") from None
-        if self._offset:
-            return [[token + self._offset for token in encoding.ids] for encoding in encodings]
-        return [encoding.ids for encoding in encodings]
+        return [[token + self._offset for token in one] for one in encoded] if self._offset else encoded
 
     def decode(self, sentences: Sequence[Sentence]) -> list[str]:
         """Each result is one clean line, whatever bytes a model chose."""
-        plain = [[token - self._offset for token in one if token not in _SPECIAL] for one in sentences]
-        return [clean(text) for text in self._tokenizer.decode_batch(plain, skip_special_tokens=False)]
+        plain = [[token - self._offset for token in one if token not in MARKS] for one in sentences]
+        return [clean(text) for text in self._segmenter.decode(plain)]

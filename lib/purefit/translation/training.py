@@ -2,44 +2,31 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
 
 import purefit as pf
 from purefit import extend
 from purefit.checkpoint import Directory
-from purefit.errors import ConfigError, MissingExtraError
+from purefit.errors import ConfigError, RunFolderError
 from purefit.extend import deterministic_kernels, printable
 from purefit.nn import Params
+from purefit.translation import feeding, packing, record, runs, watching
 from purefit.translation import model as transformer
-from purefit.translation import packing, runs
-from purefit.translation.config import TrainConfig
+from purefit.translation.config import TrainConfig, changed
 from purefit.translation.corpus import cache
 from purefit.translation.corpus.corpus import Corpus
+from purefit.translation.optimizing import make_optimizer
 from purefit.translation.tokenizer import Tokenizer, clean
 from purefit.translation.translator import Translator
 from purefit.translation.validation import Validation
 
 Step: TypeAlias = Callable[[pf.TrainState, packing.Batch | list[packing.Batch]], tuple[pf.TrainState, Any]]
-
-CURVES = "curves.png"
-_PLOTTED = ("step", "loss", "val_loss", "learning_rate", "val_bleu", "val_forced_bleu")
-
-
-def make_optimizer(config: TrainConfig) -> pf.optim.Optimizer:
-    """The paper's Adam and schedule, with a moving average in place of its checkpoint averaging."""
-
-    def decay(step: Tensor) -> Tensor:  # a short memory at first, while the weights change fast
-        return (step.double() / (step + 9)).clamp(max=config.average_decay)
-
-    rate = pf.optim.inverse_sqrt(config.learning_rate, config.warmup_steps)
-    adam = pf.optim.adamw(rate, betas=(0.9, 0.98), eps=1e-9, weight_decay=config.weight_decay)
-    return pf.optim.chain(adam, pf.optim.moving_average(decay))
 
 
 def make_step(config: TrainConfig) -> Step:
@@ -68,7 +55,7 @@ def first_state(
 
 def train(
     config: TrainConfig,
-    corpus: Corpus,
+    corpus: Corpus | Sequence[Corpus],
     run_dir: Directory,
     valid: Corpus | None = None,
     *,
@@ -79,13 +66,15 @@ def train(
     compile: bool = True,
     save_every: int = 500,
     overwrite: bool = False,
+    hooks: Sequence[pf.hooks.Hook] = (),
+    preset: str | None = None,
     report: Callable[[str], None] = lambda line: None,
 ) -> None:
     """Train in `run_dir`, or go on from its newest checkpoint. `load` then gives the model.
 
     Args:
         config: A preset, perhaps with changes.
-        corpus: What to train on.
+        corpus: What to train on. Several are mixed by their `weight` or, with none, by their size.
         run_dir: The run's own folder.
         valid: What to score the model on as it trains.
         tokenizer: By default, one is learnt from `corpus`.
@@ -95,6 +84,8 @@ def train(
         compile: False runs eagerly.
         save_every: Steps between checkpoints.
         overwrite: Delete the run that `run_dir` holds, and start afresh.
+        hooks: More of `pf.hooks`, or your own. They see each validation's scores.
+        preset: The name of the one that `config` came from, by which the command knows the run.
         report: Is told about the data and the model, on rank 0.
     """
     folder, device = Path(run_dir), pf.distributed.local_device(device)
@@ -102,33 +93,56 @@ def train(
     if init_from is not None:
         _require_same_model(config, tokenizer, init_from)
         tokenizer = init_from.tokenizer
-    stored = cache.CorpusCache(corpus, Path(cache_dir or folder / "cache"))
+    corpora = [corpus] if isinstance(corpus, Corpus) else list(corpus)
+    feeding.check_weights(corpora)
+    progress = pf.Progress(config.steps, "tokens")
+    watchers = [
+        *watching.early_stopping(config, progress.say, validates=valid is not None),
+        *hooks,
+        *watching.loggers(config, folder),
+    ]
+    start = record.Start(
+        train=list(map(record.describe, corpora)),
+        valid=None if valid is None else record.describe(valid),
+        preset=preset,
+        cache_dir=str(Path(cache_dir).absolute()) if cache_dir else None,
+        compile=compile,
+        save_every=save_every,
+    )
+    stored = [cache.CorpusCache(one, Path(cache_dir or folder / "cache")) for one in corpora]
     report("reading the corpus")
     valid_texts = list(valid or ())
     held: list[Directory] = []  # on rank 0, the folder with its lock
     with ExitStack() as stack:
 
-        def claim() -> tuple[TrainConfig, str]:
+        def claim() -> tuple[TrainConfig, str, dict[str, Any]]:
             held.append(stack.enter_context(extend.hold_folder(folder)))
             if overwrite:
-                collections.deque(corpus, maxlen=0)  # a file that is refused must not cost the old run
+                # A file that is refused must not cost the old run.
+                collections.deque(itertools.chain(*corpora), maxlen=0)
                 extend.clear_run(folder)
-            return _settle(folder, config, stored, tokenizer, init_from, device, compile)
+            return _settle(folder, config, stored, tokenizer, init_from, device, start)
 
-        config, definition = pf.distributed.on_main(claim)
+        config, definition, recorded = pf.distributed.on_main(claim)
         tokenizer = Tokenizer(definition)
-        config, progress = runs.with_vocabulary(config, tokenizer), pf.Progress(config.steps, "tokens")
-        hooks: list[pf.hooks.Hook] = [pf.hooks.Epochs(every=config.valid_every, save=bool(valid_texts))]
+        config = runs.with_vocabulary(config, tokenizer)
+        own: list[pf.hooks.Hook] = [pf.hooks.Epochs(every=config.valid_every, save=bool(valid_texts))]
         if valid_texts:
             best = pf.hooks.Best("val_bleu", "max", ties="last")
-            hooks += [Validation(valid_texts, config, tokenizer, folder, best, progress.say), best]
-        pairs = stored.pairs(tokenizer, config.max_length)
-        batches = _batches(config, pairs, report)
-        source, target = tokenizer.decode(list(pairs[0]))
-        report(printable(f"the first pair: {source} -> {target}"))
+            own += [Validation(valid_texts, config, tokenizer, folder, best, progress.say), best]
+        pairs = [one.pairs(tokenizer, config.max_length) for one in stored]
+        batches = feeding.batches(config, corpora, pairs, report)
+        for one in pairs:
+            source, target = tokenizer.decode(list(one[0]))
+            report(printable(f"the first pair: {source} -> {target}"))
         state = first_state(config, device, init_from.params if init_from else None)
         size = f"{pf.tree.count(state.params):,} parameters, {len(tokenizer):,} subwords"
         report(f"{size}, {config.precision} on {device}")
+        if config.decay_steps and config.steps % config.decay_steps:
+            report(
+                f"the rate reaches zero every {config.decay_steps:,} steps, and this run ends in between; "
+                "a new run does best with --decay-steps equal to --steps"
+            )
 
         states = pf.train(
             compiled_step(config) if compile else deterministic_kernels()(make_step(config)),
@@ -140,10 +154,54 @@ def train(
             keep=config.keep,
             config={"valid": pf.data.fingerprint([clean(side) for pair in valid_texts for side in pair])},
             probe=False,  # the settings and the tokens decide all that this step computes
-            hooks=[*hooks, progress, *_curves(folder, report)],
+            hooks=[_recording(folder, recorded), *own, *watchers, progress, *watching.curves(folder, report)],
         )
         del state  # or the first one would stay in memory to the end
         collections.deque(stack.enter_context(closing(states)), maxlen=0)
+
+
+def resume(
+    run_dir: Directory,
+    *,
+    device: torch.device | str = "cpu",
+    compile: bool | None = None,
+    hooks: Sequence[pf.hooks.Hook] = (),
+    report: Callable[[str], None] = lambda line: None,
+    **changes: Any,
+) -> None:
+    """Go on with a run, from the settings and the corpora that it has saved.
+
+    Args:
+        changes: Settings that a run may change, such as `steps=5000`. The other arguments are `train`'s.
+    """
+    config, start = changed(record.read_config(run_dir), **changes), record.read_start(run_dir)
+    if start is None or not record.has_started(Path(run_dir)):
+        raise RunFolderError(
+            f"the run in {run_dir} has no checkpoint, or is too old to have recorded its corpus; "
+            "call train(read_config(run_dir), corpus, run_dir, valid)"
+        )
+    train(
+        config,
+        [record.reopen(run_dir, one) for one in start.train],
+        run_dir,
+        None if start.valid is None else record.reopen(run_dir, start.valid),
+        cache_dir=start.cache_dir,
+        device=device,
+        compile=start.compile if compile is None else compile,
+        save_every=start.save_every,
+        hooks=hooks,
+        report=report,
+    )
+
+
+def _recording(folder: Path, recorded: dict[str, Any]) -> pf.hooks.Hook:
+    """Saves this start's settings once the loop has accepted them: a refused start changes nothing."""
+
+    def hook(event: pf.hooks.Event) -> None:
+        if isinstance(event, pf.hooks.RunStart):
+            pf.distributed.on_main(lambda: record.update(folder, recorded))
+
+    return pf.hooks.PerEpoch(hook)
 
 
 def _require_same_model(config: TrainConfig, tokenizer: Tokenizer | None, start: Translator) -> None:
@@ -158,46 +216,20 @@ def _require_same_model(config: TrainConfig, tokenizer: Tokenizer | None, start:
 def _settle(
     folder: Path,
     config: TrainConfig,
-    stored: cache.CorpusCache,
+    stored: Sequence[cache.CorpusCache],
     tokenizer: Tokenizer | None,
     init_from: Translator | None,
     device: torch.device,
-    compile: bool,
-) -> tuple[TrainConfig, str]:
-    """Check the folder against this run, or set it up. Gives the config and the tokenizer's definition."""
-    started = runs.has_started(folder)
+    start: record.Start,
+) -> tuple[TrainConfig, str, dict[str, Any]]:
+    """Check the folder against this run, or set it up. Gives the config, the tokenizer and the record."""
+    started = record.has_started(folder)
     if config.precision == "auto":
-        precision = runs.read_config(folder).precision if started else pf.fastest_precision(device)
+        precision = record.read_config(folder).precision if started else pf.fastest_precision(device)
         config = dataclasses.replace(config, precision=precision)
-    if tokenizer is None:
-        tokenizer = runs.read_tokenizer(folder) if started else stored.tokenizer(config.model.vocabulary)
+    if tokenizer is None and started:
+        tokenizer = record.read_tokenizer(folder)
+    elif tokenizer is None:
+        tokenizer = stored[0].tokenizer(config.model.vocabulary, stored[1:])
     first_weights = pf.data.fingerprint(init_from.params) if init_from else None
-    runs.claim(folder, config, tokenizer, compiled=compile, init_from=first_weights)
-    return config, tokenizer.definition
-
-
-def _batches(config: TrainConfig, pairs: cache.TokenPairs, report: Callable[[str], None]) -> pf.data.Batches:
-    layout = pairs.layout(config.max_length, config.batch_tokens)
-    micro_tokens = config.micro_batch_tokens if config.accumulates else None
-    packed = packing.batches(pairs, layout, config.batch_tokens, micro_tokens, seed=config.seed)
-    epoch = f"{packed.batches.per_epoch:,} steps an epoch, {packed.padding:.1%} padding"
-    report(f"{len(pairs):,} pairs{cache.describe_dropped(pairs.dropped)}; {epoch}")
-    return dataclasses.replace(
-        packed.batches, describe=lambda: {"pairs": len(pairs), "fingerprint": pairs.fingerprint}
-    )
-
-
-def _curves(folder: Path, report: Callable[[str], None]) -> list[pf.hooks.Hook]:
-    """A hook that draws each step's loss and each validation, if matplotlib is there."""
-
-    def rows(epochs: Sequence[dict[str, float]]) -> list[dict[str, float]]:
-        steps = pf.read_history(folder) if (folder / "history.jsonl").exists() else []
-        if not steps or steps[-1]["step"] < epochs[-1]["step"]:  # the file lags behind the hooks
-            steps.append(epochs[-1])
-        return [{name: row[name] for name in _PLOTTED if name in row} for row in steps]
-
-    try:
-        return [pf.hooks.plot(folder / CURVES, rows)]
-    except MissingExtraError as error:
-        report(f"no {CURVES} is drawn: {error}")
-        return []
+    return config, tokenizer.definition, record.claim(folder, config, tokenizer, start, first_weights)

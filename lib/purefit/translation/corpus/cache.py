@@ -55,10 +55,17 @@ class TokenPairs(Sequence[Pair]):
         start, middle, end = self._starts[2 * index : 2 * index + 3]
         return self._tokens[start:middle].tolist(), self._tokens[middle:end].tolist()
 
+    @property
+    def sizes(self) -> np.ndarray:
+        """`[pairs, 2]`, with the end marks."""
+        return self._sizes + 1
+
     def layout(self, max_length: int, budget: int) -> Layout:
-        """The pairs packed into rows. That takes seconds on millions, so it is cached too."""
-        sizes = self._sizes + 1
-        lengths = packing.row_lengths(sizes, max_length, budget)
+        """The pairs packed into rows of the lengths that suit them."""
+        return self.packed(packing.row_lengths(self.sizes, max_length, budget))
+
+    def packed(self, lengths: tuple[int, int]) -> Layout:
+        """The pairs packed into rows of `lengths`. That takes seconds on millions, so it is cached too."""
         path = self._folder / f"rows-{lengths[0]}x{lengths[1]}.safetensors"
         try:
             stored = safetensors.numpy.load_file(path)
@@ -66,14 +73,14 @@ class TokenPairs(Sequence[Pair]):
         except (OSError, SafetensorError, KeyError):
             whole = False
         if not whole:
-            items, starts, *_ = packing.pack(sizes, lengths)
+            items, starts, *_ = packing.pack(self.sizes, lengths)
             stored = {
                 "items": items,
                 "starts": starts,
                 "checksum": np.frombuffer(_checksum(items, starts), "u1"),
             }
             extend.write_whole(path, safetensors.numpy.save(stored))
-        return Layout(stored["items"], stored["starts"], lengths, int(self._starts[-1]) + sizes.size)
+        return Layout(stored["items"], stored["starts"], lengths, int(self._starts[-1]) + self._sizes.size)
 
 
 def _checksum(items: np.ndarray, starts: np.ndarray) -> bytes:
@@ -84,40 +91,39 @@ class CorpusCache:
     """What has been made from a corpus. Each thing is made first if it is absent, damaged or out of date."""
 
     def __init__(self, corpus: Corpus, cache_dir: Path) -> None:
-        self._corpus, self._cache_dir = corpus, cache_dir
+        self.corpus, self._cache_dir = corpus, cache_dir
         self._checksums = Checksums(corpus, cache_dir)
-        self._inputs = [_VERSION, self._checksums.values, corpus.languages]
+        self.inputs = [_VERSION, self._checksums.values, corpus.languages]
         if corpus.spreadsheet:  # only then, so that other caches keep their names
-            self._inputs.append("spreadsheet")
+            self.inputs.append("spreadsheet")
         if corpus.literal_quotes:
-            self._inputs.append("literal_quotes")
+            self.inputs.append("literal_quotes")
 
     def _path(self, *settings: Any) -> Path:
         self._cache_dir.mkdir(parents=True, exist_ok=True)
         self._checksums.save()
-        return (
-            self._cache_dir / hashlib.sha256(json.dumps([self._inputs, settings]).encode()).hexdigest()[:16]
-        )
+        return self._cache_dir / hashlib.sha256(json.dumps([self.inputs, settings]).encode()).hexdigest()[:16]
 
-    def tokenizer(self, vocabulary: int) -> Tokenizer:
-        """The one that is learnt from the corpus."""
-        path = self._path(vocabulary, _READING).with_suffix(".json")
+    def tokenizer(self, vocabulary: int, others: Sequence["CorpusCache"] = ()) -> Tokenizer:
+        """The one that is learnt from this corpus together with the `others`."""
+        path = self._path(vocabulary, _READING, *(other.inputs for other in others)).with_suffix(".json")
         with contextlib.suppress(OSError, DataError):
             return Tokenizer.read(path)
-        tokenizer = Tokenizer.from_pairs(self._corpus, vocabulary)
+        pairs = itertools.chain(self.corpus, *(other.corpus for other in others))
+        tokenizer = Tokenizer.from_pairs(pairs, vocabulary)
         extend.write_whole(path, tokenizer.definition.encode())
         return tokenizer
 
     def pairs(self, tokenizer: Tokenizer, max_length: int) -> TokenPairs:
         folder = self._path(tokenizer.definition, max_length)
         with filelock.FileLock(folder.with_suffix(".lock")):
-            if not (_is_whole(folder) and _is_current(folder, self._corpus, tokenizer, max_length)):
+            if not (_is_whole(folder) and _is_current(folder, self.corpus, tokenizer, max_length)):
                 partial = folder.with_name(f".partial-{folder.name}")
                 for leftover in (folder, partial):
                     shutil.rmtree(leftover, ignore_errors=True)
                 try:
                     partial.mkdir()
-                    _write(partial, self._corpus, tokenizer, max_length)
+                    _write(partial, self.corpus, tokenizer, max_length)
                     partial.rename(folder)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)

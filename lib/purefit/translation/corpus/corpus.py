@@ -2,9 +2,10 @@
 
 import hashlib
 import itertools
+import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -57,18 +58,24 @@ class Corpus:
         spreadsheet: A `.tsv`, or a file whose name gives no format, is a table as a spreadsheet saves one:
             UTF-8 or UTF-16, with cells that may be quoted. A `.csv` always is.
         literal_quotes: The quotes in a TSV are text, even if they stand where a spreadsheet would put them.
+        weight: Among several corpora, its share of the pairs that are trained on, whatever its size.
+        download: The data set and the split, if purefit fetched the files.
     """
 
     paths: Sequence[Path]
     languages: Languages = ("en", "de")
     spreadsheet: bool = False
     literal_quotes: bool = False
+    weight: float | None = field(default=None, kw_only=True)
+    download: tuple[str, str] | None = field(default=None, kw_only=True, compare=False)
 
     def __post_init__(self) -> None:
         given = [self.paths] if isinstance(self.paths, (str, os.PathLike)) else self.paths
         object.__setattr__(self, "paths", tuple(map(Path, given)))
         if self.spreadsheet and self.literal_quotes:
             raise ConfigError("--spreadsheet removes quotes and --literal-quotes keeps them; pass only one")
+        if self.weight is not None and not 0 < self.weight < math.inf:
+            raise ConfigError(f"a corpus's weight must be above zero and finite, not {self.weight}")
         are_tables(self.paths, self.spreadsheet)
 
     def __iter__(self) -> Iterator[tuple[str, str]]:

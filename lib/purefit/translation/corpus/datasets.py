@@ -1,5 +1,6 @@
 """Fetching the presets' corpora, once."""
 
+import dataclasses
 import hashlib
 import os
 import urllib.request
@@ -34,7 +35,8 @@ def fetch(dataset: str, languages: Languages = ("en", "de")) -> dict[str, Corpus
     """The "train", "valid" and "test" corpus of "multi30k" or "wmt14", in either direction."""
     if sorted(languages) != ["de", "en"]:
         raise DataError(f"{dataset} is fetched in en and de, not in {' and '.join(languages)}. {_ADVICE}")
-    return {"multi30k": _multi30k, "wmt14": _wmt14}[dataset](languages)
+    splits = {"multi30k": _multi30k, "wmt14": _wmt14}[dataset](languages)
+    return {split: dataclasses.replace(corpus, download=(dataset, split)) for split, corpus in splits.items()}
 
 
 def _wmt14(languages: Languages) -> dict[str, Corpus]:
