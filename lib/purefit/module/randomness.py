@@ -24,6 +24,7 @@ from purefit._internal import autograd, interception, seeding, torch_private
 from purefit._internal.context import setting
 from purefit.errors import TransformError
 from purefit.module import writes
+from purefit.nn.attention_dropout import explicit, fused
 from purefit.random import Key
 
 # Every name under which a draw from torch's generator reaches a mode. The routes below catch most calls.
@@ -220,23 +221,10 @@ def _attention(
         return None
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = (query * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)) @ key.contiguous().mT
-    bias = None if attn_mask is None else _as_bias(attn_mask, scores.dtype)
-    if is_causal:
-        causal = _as_bias(scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), scores.dtype)
-        bias = causal if bias is None else bias + causal
-    # As in torch, a query that sees nothing gets zeros. The mask shows which, and is smaller than the scores.
-    blind = None if attn_mask is None or bias is None else (bias == -torch.inf).all(-1, keepdim=True)
-    if bias is not None:
-        scores = scores + (bias if blind is None else bias.masked_fill(blind, 0))
-    weights = scores.softmax(-1).to(value.dtype)
-    del scores  # they are as large as all else together
-    attended = random.dropout(next_key(), weights, dropout_p) @ value
-    return attended if blind is None else attended.masked_fill(blind, 0)
-
-
-def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.where(mask, 0, -torch.inf).to(dtype) if mask.dtype == torch.bool else mask
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    dropout_key = next_key().to(query.device)
+    call = explicit.Attention(query, key, value, attn_mask, dropout_key, dropout_p, is_causal, scale)
+    return fused.attend(call) if fused.takes(call) else explicit.attend(call)
 
 
 def _device(options: dict[str, Any]) -> torch.device:
@@ -275,8 +263,7 @@ def _fill_bernoulli(next_key: NextKey, x: Tensor, p: float | Tensor = 0.5, **_: 
 def _fill_uniform(next_key: NextKey, x: Tensor, *bounds: float, **named: Any) -> Tensor | None:
     if named.keys() - {"generator"} or len(bounds) == 1:
         return None
-    low, high = bounds or (0.0, 1.0)
-    return x.copy_(low + (high - low) * _rand_like(next_key, x))
+    return x.copy_(random.uniform(next_key().to(x.device), x.shape, *bounds, dtype=x.dtype))
 
 
 def _fill_normal(next_key: NextKey, x: Tensor, mean: float = 0.0, std: float = 1.0, **_: Any) -> Tensor:

@@ -4,8 +4,10 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from purefit import random
+from purefit._internal import torch_private
 from purefit._internal.interception import interceptable
 from purefit.nn.layers import Params, init_linear, linear
 from purefit.random import Key
@@ -23,12 +25,32 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -
 
     `mask` is `[batch, queries, keys]`, or broadcasts to that, and is true where a query may look. A query
     that may look nowhere gets a finite result.
+
+    On a GPU it is torch's fused attention, which stores no scores. For a second derivative there, use
+    `torch.func`, or `torch.nn.attention.sdpa_kernel(SDPBackend.MATH)`.
     """
+    # The fused kernels lack derivatives that a transform may ask for.
+    is_fused = not queries.is_cpu and not torch_private.inside_transform()
+    return (_fused if is_fused else _explicit)(queries, keys, values, mask).transpose(-3, -2).flatten(-2)
+
+
+def _explicit(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     # For rows of sentence length, two products compile to faster CPU code than torch's fused kernel.
     scores = (queries * queries.shape[-1] ** -0.5) @ keys.mT
     if mask is not None:
         scores = torch.where(mask.unsqueeze(-3), scores, torch.finfo(scores.dtype).min)
-    return (scores.softmax(-1) @ values).transpose(-3, -2).flatten(-2)
+    return scores.softmax(-1) @ values
+
+
+def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is not None:
+        # torch's kernels differ in what they give a query that sees nothing. As a query of zeros that sees
+        # all, it gets the values' mean, as it does from explicit scores.
+        mask = mask.unsqueeze(-3)
+        blind = ~mask.any(-1, keepdim=True)
+        queries = torch.where(blind, 0, queries)
+        mask = (mask.expand(*mask.shape[:-1], keys.shape[-2]) | blind)[(None,) * (queries.ndim - mask.ndim)]
+    return functional.scaled_dot_product_attention(queries, keys, values, mask)
 
 
 def init_self_attention(key: Key, width: int) -> Params:

@@ -39,7 +39,11 @@ def uniform(
     key: Key, shape: Shape = (), low: float = 0.0, high: float = 1.0, *, dtype: torch.dtype = torch.float32
 ) -> Tensor:
     """Uniform values in [low, high). As in torch, rounding can reach `high` unless the range is [0, 1)."""
-    return low + (high - low) * unit_values(key, shape, dtype)
+    scaled = (high - low) * unit_values(key, shape, dtype)
+    if not scaled.is_cpu:
+        # This changes no value. Without it, Triton would fuse the product with the sum, and round only once.
+        scaled = scaled.clamp(max=abs(high - low))
+    return low + scaled
 
 
 def normal(key: Key, shape: Shape = (), *, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -57,11 +61,16 @@ def bernoulli(key: Key, probability: float | Tensor, shape: Shape = ()) -> Tenso
         return unit_values(key, shape, torch.float32) < probability
     # The hash has twenty operations. NumPy starts each sooner, and a part at a time they stay in the cache.
     drawn, (low, high) = torch.empty(size, dtype=torch.bool, device="cpu"), [x.numpy() for x in halves(key)]
-    out, limit = drawn.numpy(), math.ceil(np.clip(np.float32(probability), 0, 1) * 2**24)
+    out, limit = drawn.numpy(), limit_of(probability)
     for start in range(0, size, _CHUNK):
         indices = np.arange(start, min(start + _CHUNK, size), dtype=np.int32)
         np.less(hashed(low, high, indices) & (2**24 - 1), limit, out=out[start : start + _CHUNK])
     return drawn.view(shape)
+
+
+def limit_of(probability: float) -> int:
+    """`bernoulli` is true where the low 24 of an element's `bits` are less than this."""
+    return math.ceil(np.clip(np.float32(probability), 0, 1) * 2**24)
 
 
 def _is_eager_on_cpu(key: Key) -> bool:
