@@ -67,6 +67,7 @@ from .module.precision import fastest_precision as fastest_precision
 from .module.precision import with_precision as with_precision
 from .module.remat import remat as remat
 from .module.supervised import supervised as supervised
+from .sharding import shard as shard
 from .step import TrainState as TrainState
 from .step import init_state as init_state
 from .step import make_train_step as make_train_step

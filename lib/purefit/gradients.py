@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from purefit import random, tree
-from purefit._internal import autograd, summing, torch_private
+from purefit._internal import autograd, shards, summing, torch_private
 from purefit._internal.interception import call_part, is_free_to_read, stay_in_python
 from purefit._internal.opaque import opaque
 from purefit.errors import ConfigError, PurefitError, WrongTypeError
@@ -26,6 +26,10 @@ _Result: TypeAlias = tuple[Tree, Loss]
 _Tensors: TypeAlias = list[Tensor]
 _TotalAndOutputs: TypeAlias = tuple[Tensor, _Tensors]
 GradFn: TypeAlias = Callable[[Tree, Tree, Any, Key], _Result]
+
+_NEEDS_ALL_REDUCE = (
+    "the parameters are sharded, so pass pf.all_reduce(pf.gradient(loss_fn)), which gathers them"
+)
 
 
 def gradient(loss_fn: LossFn, *, differentiable: bool = True) -> GradFn:
@@ -75,22 +79,18 @@ def _differentiate(
         return _by_transform(*arguments)
     leaves: _Tensors
     leaves, structure = optree.tree_flatten(params)
+    if any(map(shards.is_sharded, leaves)):
+        raise ConfigError(_NEEDS_ALL_REDUCE)
     keeps_graph = differentiable and torch.is_grad_enabled()
     followed = [leaf for leaf in map(_as_tensor, leaves) if leaf.requires_grad and keeps_graph]
     if followed and (result := _if_transformable(*arguments)) is not None:
         return result
 
-    tracked = [leaf.detach().requires_grad_() for leaf in leaves]
-    given, hooks_seen = structure.unflatten(tracked), autograd.hooks_seen()
-    with Scope() as scope, autograd.recording() as recorded:
-        loss = _call(loss_fn, scope, given, buffers, batch, key)
-        graph = autograd.Graph(loss.total, tracked, recorded)
-        _require_given_params(graph, scope)
+    with _recorded(loss_fn, params, buffers, batch, key) as (loss, graph, divisor):
         reaches_further = keeps_graph and not followed and graph.has_other_leaves()
         if reaches_further and (result := _if_transformable(*arguments)) is not None:
             return result
-        grads = graph.gradients(_divisor(loss, graph, hooks_seen))
-        loss = loss._replace(params=scope.carried(given, params))
+        grads = graph.gradients(divisor)
     # An `nn.Parameter` requires a gradient whether or not anyone wants one.
     if any(not isinstance(leaf, torch.nn.Parameter) for leaf in followed):
         raise ConfigError(
@@ -98,6 +98,31 @@ def _differentiate(
             "loss, as it does activation checkpointing. Detach the parameters, or change the loss"
         )
     return structure.unflatten(grads), tree.detach(loss)
+
+
+def into_sink(
+    sink: Callable[..., None], loss_fn: LossFn, params: Tree, buffers: Tree, batch: Any, key: Key
+) -> Loss:
+    """The loss of `gradient`. Each leaf's gradient goes to an `autograd.Sink`, after the loss's weight."""
+    with _recorded(loss_fn, params, buffers, batch, key) as (loss, graph, divisor):
+        graph.stream(functools.partial(sink, torch.as_tensor(loss.weight).detach()), divisor)
+    return tree.detach(loss)
+
+
+@contextmanager
+def _recorded(
+    loss_fn: LossFn, params: Tree, buffers: Tree, batch: Any, key: Key
+) -> Iterator[tuple[Loss, autograd.Graph, Tensor | None]]:
+    """The loss, its graph and its `_divisor`, for a backward pass that is taken within the block."""
+    given, hooks_seen = (
+        tree.map(lambda x: _as_tensor(x).detach().requires_grad_(), params),
+        autograd.hooks_seen(),
+    )
+    with Scope() as scope, autograd.recording() as recorded:
+        loss = _call(loss_fn, scope, given, buffers, batch, key)
+        graph = autograd.Graph(loss.total, tree.leaves(given), recorded)
+        _require_given_params(graph, scope)
+        yield loss._replace(params=scope.carried(given, params)), graph, _divisor(loss, graph, hooks_seen)
 
 
 def evaluated(
@@ -243,13 +268,17 @@ class Accumulated:
 
     def __call__(self, params: Tree, buffers: Tree, batch: Sequence[Any], key: Key) -> _Result:
         stay_in_python()
+        return self.added_to(tree.map(torch.zeros_like, params), params, buffers, batch, key)
+
+    def added_to(self, grads: Tree, params: Tree, buffers: Tree, batch: Sequence[Any], key: Key) -> _Result:
+        """The sum, begun from `grads`. They are `None` for a gradient function that gives none."""
         if not isinstance(batch, list):  # a tuple is far more likely to be one batch's (x, y)
             raise WrongTypeError(
                 f"an accumulating step takes a list of micro-batches, not {type(batch).__name__}"
             )
         if not batch:
             raise ConfigError("an accumulating step needs at least one micro-batch")
-        grads, summed = tree.map(torch.zeros_like, params), None
+        summed = None
         for micro_batch, micro_key in zip(batch, random.split(key, len(batch)), strict=True):
             arguments = grads, self.grad_fn, params, buffers, micro_batch, micro_key
             grads, loss = call_part(_add_micro_batch, arguments, {}, consumes=True)

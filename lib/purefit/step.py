@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from purefit import random, tree
+from purefit._internal import shards
 from purefit._internal.interception import call_part, stay_in_python
 from purefit.errors import ConfigError, WrongTypeError
 from purefit.gradients import GradFn
 from purefit.losses import Loss
-from purefit.optim import Optimizer, applying
+from purefit.optim import Optimizer, applying, sharded
 from purefit.optim.adapter import driving
 from purefit.optim.applying import descend
 from purefit.random import Key
@@ -56,6 +57,8 @@ def init_state(params: Tree, optimizer: Optimizer, seed: int = 0, buffers: Tree 
                 "what the optimizer should not change belongs in buffers"
             )
     device = next(iter(flat.values())).device
+    if shards.any_in(params):
+        sharded.require_shardable(optimizer)
     params = tree.copy(params)
     buffers = tree.map(lambda leaf: torch.as_tensor(leaf, device=device), {} if buffers is None else buffers)
     step = torch.zeros((), dtype=torch.int64, device=device)
@@ -108,8 +111,18 @@ class TrainStep:
             evaluate = functools.partial(_of_mean, self.grad_fn, state.buffers, batch, keys[1])
             eager = replace(self, descend=functools.partial(driving.descend, evaluate, keys[0]))
             return *_update(state, eager, grads, loss, keys[0]), grads
+        if shards.any_in((state.params, state.buffers)):
+            return *self._update_shards(state, grads, loss, keys[0]), grads
         state, logs = call_part(_update, (state, self, grads, loss, keys[0]), {})
         return state, logs, grads
+
+    def _update_shards(self, state: TrainState, grads: Tree, loss: Loss, key: Key) -> tuple[TrainState, Logs]:
+        if not sharded.needs_only_rows(self.optimizer, state.params):
+            return _update(state, replace(self, descend=sharded.descend), grads, loss, key)
+        # Each rank's rows are plain tensors, which can be compiled and written over as a whole state can.
+        rows, grads, loss = shards.to_locals((state, grads, loss))
+        rows, logs = call_part(_update_rows, (rows, self, grads, loss, key), {})
+        return shards.with_locals(state, rows), logs
 
 
 def step_gradients(grad_fn: GradFn, state: TrainState, batch: Any) -> Tree:
@@ -152,6 +165,13 @@ def _update(
     if step.log_sums or loss.unsummed():  # or an epoch's row would have the mean of a maximum
         logs["sums"] = Loss(loss.total, loss.weight, {}, loss.metrics or {})
     return new_state, logs
+
+
+def _update_rows(
+    state: TrainState, step: TrainStep, grads: Tree, loss: Loss, next_key: Key
+) -> tuple[TrainState, Logs]:
+    with shards.among_locals():
+        return _update(state, step, grads, loss, next_key)
 
 
 def _scaled_norm(grads: Tree, scale: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from rich.text import Text
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from purefit._internal import memory
+from purefit._internal import memory, shards
 from purefit.errors import ConfigError
 
 Tree: TypeAlias = Any
@@ -136,10 +136,17 @@ def norm(tree: Tree) -> Tensor:
     found = leaves(tree)
     if not found:
         return torch.zeros(())
-    wide = [
-        x if x.dtype is torch.float32 else x.to(torch.promote_types(x.dtype, torch.float32)) for x in found
-    ]
-    return torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(leaf) for leaf in wide]))
+    norms = [torch.linalg.vector_norm(_widened(shards.local(x))) for x in found]
+    if not any(builtins.map(shards.is_partial, found)):
+        return torch.linalg.vector_norm(torch.stack(norms))
+    partial = [one for x, one in zip(found, norms, strict=True) if shards.is_partial(x)]
+    whole = [one for x, one in zip(found, norms, strict=True) if not shards.is_partial(x)]
+    together = shards.sum_over_ranks(torch.stack(partial).square().sum()).sqrt()
+    return torch.linalg.vector_norm(torch.stack([together, *whole]))
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x if x.dtype is torch.float32 else x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def cast(tree: Tree, dtype: torch.dtype) -> Tree:
@@ -154,12 +161,16 @@ def device(tree: Tree) -> torch.device:
 
 def to_device(tree: Tree, device: torch.device | str) -> Tree:
     """Move the tensors to `device`."""
-    return map(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
+    return map(lambda x: shards.locally(lambda y: y.to(device), x) if isinstance(x, Tensor) else x, tree)
 
 
 def copy(tree: Tree) -> Tree:
     """Copies of the tensors, without autograd's history. One takes memory only once either side changes."""
-    return map(lambda leaf: memory.clone(leaf.detach()) if isinstance(leaf, Tensor) else leaf, tree)
+    return map(lambda leaf: shards.locally(_copied, leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def _copied(x: Tensor) -> Tensor:
+    return memory.clone(x.detach())
 
 
 def detach(tree: Tree) -> Tree:

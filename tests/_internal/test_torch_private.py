@@ -78,9 +78,10 @@ def test_nodes_are_numbered_in_order():
 
 def test_sole_ownership_and_the_count_of_writes():
     x = torch.ones(2)
-    assert torch_private.is_sole_owner(x) and torch_private.write_count(x.add_(1)) == 1
+    assert torch_private.are_sole_owners([x]) and torch_private.write_count(x.add_(1)) == 1
+    assert torch_private.write_counts([x, torch.ones(2)]) == [1, 0]
     view = x.detach()
-    assert not torch_private.is_sole_owner(x) and not torch_private.is_sole_owner(view)
+    assert not torch_private.are_sole_owners([torch.ones(2), x]) and not torch_private.are_sole_owners([view])
 
 
 def test_the_arguments_of_an_operator():

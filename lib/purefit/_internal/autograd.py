@@ -20,6 +20,8 @@ from purefit._internal import origins, torch_private
 from purefit._internal.context import setting
 
 Setup: TypeAlias = Callable[[], AbstractContextManager[Any]]
+Sink: TypeAlias = Callable[[int, Tensor | None, bool], None]
+"""`(an input's index, a term of its gradient or None, whether no more will come)`"""
 Result = TypeVar("Result")
 
 
@@ -138,9 +140,32 @@ class Graph:
             self._backward(upstream) if self._total.requires_grad else [None] * len(self._inputs)
         )
         for index, leaf in enumerate(self._inputs):  # one at a time, so that none exists twice for long
-            grad = torch.zeros_like(leaf) if grads[index] is None else grads[index].to_dense().resolve_conj()
-            grads[index] = grad if divisor is None else (grad * divisor).to(grad.dtype)
+            grads[index] = _finished(
+                torch.zeros_like(leaf) if grads[index] is None else grads[index], divisor
+            )
         return grads
+
+    def stream(self, sink: Sink, divisor: Tensor | None = None) -> None:
+        """Give each of the `gradients` to `sink` as soon as it is known, and keep none."""
+
+        def take(index: int, grad: Tensor | None) -> Tensor | None:
+            sink(index, None if grad is None else _finished(grad, divisor), True)
+            return None if grad is None or grad.is_sparse else grad.new_zeros(()).expand(grad.shape)
+
+        def take_part(index: int, leaf: Tensor) -> None:
+            """Each reentrant block has a backward pass of its own, so a leaf may get several terms."""
+            sink(index, None if leaf.grad is None else _finished(leaf.grad, divisor), False)
+            leaf.grad = None
+
+        for index, leaf in enumerate(self._inputs):
+            if self._is_reentrant:
+                leaf.register_post_accumulate_grad_hook(functools.partial(take_part, index))
+            elif id(leaf) in self._leaves or leaf is self._total:
+                leaf.register_hook(functools.partial(take, index))
+            else:
+                sink(index, None, True)
+        if self._total.requires_grad:
+            self._backward(None if divisor is None else divisor.reciprocal())
 
     def _backward(self, upstream: Tensor | None) -> list[Tensor | None]:
         stack, calls = ExitStack(), self._recorded.calls
@@ -164,3 +189,8 @@ class Graph:
                 return list(torch.autograd.grad(self._total, self._inputs, upstream, allow_unused=True))
             self._total.backward(upstream)  # reentrant checkpointing works with nothing else
         return [leaf.grad for leaf in self._inputs]
+
+
+def _finished(grad: Tensor, divisor: Tensor | None) -> Tensor:
+    grad = grad.to_dense().resolve_conj()
+    return grad if divisor is None else (grad * divisor).to(grad.dtype)

@@ -7,7 +7,7 @@ model, to the state, to each call, to a hook. Most of those copies are never wri
 import torch
 from torch import Tensor
 
-from purefit._internal import heap, torch_private
+from purefit._internal import heap, shards, torch_private
 
 _LEAST_ON_GPU = 2**20  # bytes. A delayed copy stalls a GPU, so a smaller tensor is copied at once.
 
@@ -22,6 +22,8 @@ def is_real(x: Tensor) -> bool:
 
 def clone(x: Tensor) -> Tensor:
     """`x.clone()`, which shares the memory of `x` for as long as it can."""
+    if shards.is_sharded(x):
+        return shards.locally(clone, x)
     if not is_real(x) or not (x.is_cpu or (x.is_cuda and x.nbytes >= _LEAST_ON_GPU)):
         return x.clone()
     # Memory that cannot be resized is a mapped file's, or NumPy can write to it without torch's knowing.
@@ -33,14 +35,14 @@ def clone(x: Tensor) -> Tensor:
     return x.clone()
 
 
-def moved(x: Tensor, like: Tensor | None = None) -> Tensor:
+def moved(x: Tensor, like: Tensor | None = None, *, shares: bool = True) -> Tensor:
     """A copy of `x`, with the strides and device of `like`, for a caller who is done with `x`.
 
     If `x` lies in a mapped file, as weights from `from_pretrained` and checkpoints do, its pages are given
-    back. They are read again if anyone wants them.
+    back. They are read again if anyone wants them. A copy that `shares` may keep the memory of `x` alive.
     """
     x = x.detach()
-    if like is None or (like.stride(), like.device) == (x.stride(), x.device):
+    if like is None or (shares and (like.stride(), like.device) == (x.stride(), x.device)):
         copy = clone(x)
     else:
         copy = torch.empty_like(like).copy_(x)
@@ -68,7 +70,8 @@ def is_shared(x: Tensor, other: Tensor) -> bool:
 
 
 def same_bits(x: Tensor, other: Tensor) -> bool:
-    """Unlike `torch.equal`, it takes NaN for itself and tells the two zeros apart."""
+    """Unlike `torch.equal`, it takes NaN for itself and tells the two zeros apart. Of a shard, its rows."""
+    x, other = shards.local(x), shards.local(other)
     if (x.shape, x.dtype, x.device) != (other.shape, other.dtype, other.device):
         return False
     return is_shared(x, other) or torch.equal(_as_integers(x), _as_integers(other))

@@ -52,6 +52,11 @@ def parts(batch: Any) -> list[Any]:
     return [batch] if isinstance(batch, Tensor) else _flatten(batch)[0]
 
 
+def leaves_as_built(tree: Any) -> list[Any]:
+    """A tree's leaves, with those of a dict in the order in which its keys were added."""
+    return optree.tree_leaves(tree, namespace=_NAMESPACE)
+
+
 def _flatten(batch: Any) -> tuple[list[Any], optree.PyTreeSpec]:
     if type(batch) is tuple and len(batch) == 2 and type(batch[0]) is type(batch[1]) is Tensor:
         return [*batch], _PAIR  # the usual batch, for which a small step would feel the walk

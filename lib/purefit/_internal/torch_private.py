@@ -8,6 +8,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,11 +101,12 @@ def running_node() -> torch.autograd.graph.Node | None:
     return torch._C._current_autograd_node()
 
 
-def is_sole_owner(tensor: Tensor) -> bool:
-    """Whether no view, array or autograd graph can see the memory of `tensor`."""
-    storage = tensor.untyped_storage()  # itself one of the storage's two users
-    holders = tensor._use_count()  # type: ignore[attr-defined]
-    return holders == 1 and torch._C._storage_Use_Count(storage._cdata) == 2
+def are_sole_owners(tensors: list[Tensor]) -> bool:
+    """Whether no view, array or autograd graph can see the memory of any of them."""
+    storages = list(map(Tensor.untyped_storage, tensors))  # each is itself one of its two users
+    users = map(torch._C._storage_Use_Count, map(attrgetter("_cdata"), storages))
+    holders = map(Tensor._use_count, tensors)  # type: ignore[attr-defined]
+    return {1}.issuperset(holders) and {2}.issuperset(users)
 
 
 def lazy_clone(tensor: Tensor) -> Tensor:
@@ -145,6 +147,10 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
+def write_counts(tensors: list[Tensor]) -> list[int]:
+    return list(map(attrgetter("_version"), tensors))
+
+
 def same_layouts(tensors: list[Tensor]) -> Callable[..., bool]:
     """A function that tells whether as many tensors have the classes, layouts and devices of these."""
     guards: Any = torch._C._dynamo.guards.TensorGuards
@@ -154,6 +160,27 @@ def same_layouts(tensors: list[Tensor]) -> Callable[..., bool]:
 # `(shape, stride, dtype)` and `(base, shape, stride, offset from the base's)`, with no checks or dispatch.
 empty_on_cpu: Any = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 view_of: Any = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
+def local_tensor(sharded: Any) -> Tensor:
+    """The very tensor that a `DTensor` holds. `to_local` may give a view of it."""
+    return sharded._local_tensor
+
+
+def with_local_tensor(sharded: Any, rows: Tensor) -> Tensor:
+    """A `DTensor` like this one that holds `rows` itself. `from_local` would hold a view of them."""
+    return type(sharded)(rows, sharded._spec, requires_grad=False)
+
+
+def without_storage(kind: type, like: Tensor, device: torch.device) -> Any:
+    """A tensor of a subclass that handles each of ATen's operations, with the layout of `like`."""
+    make: Any = Tensor._make_wrapper_subclass
+    return make(kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device)
+
+
+def unseen_by_modes() -> AbstractContextManager[Any]:
+    """Within it, no dispatch mode sees an operation, so no trace records it."""
+    return torch._C._DisableTorchDispatch()
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

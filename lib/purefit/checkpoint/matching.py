@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from purefit import tree
-from purefit._internal import memory
+from purefit._internal import memory, shards
 from purefit.checkpoint import migration
 from purefit.errors import CheckpointError
 from purefit.tree import Tree
@@ -25,16 +25,18 @@ def fill(like: Tree, stored: dict[str, Any], *, partial: bool = False, source: s
         if _form(value) != _form(model):
             raise CheckpointError(f"{path!r} is {_form(value)} in {source}, but {_form(model)} in the tree")
         if isinstance(model, Tensor):
-            # Strides decide which kernel runs, so an exact resume needs those of the original too.
-            filled = memory.moved(value, torch.empty_like(model, device="cpu") if model.is_meta else model)
-            return (
-                memory.clone(model.detach()) if memory.same_bits(filled, model) else filled
-            )  # frozen weights
+            return shards.with_local(model, _like(shards.local(model), shards.own_part(value, model)))
         if isinstance(model, (np.ndarray, np.generic)):
             return value.numpy().copy() if isinstance(model, np.ndarray) else value.numpy()[()]
         return value
 
     return tree.map_with_path(convert, like)
+
+
+def _like(model: Tensor, value: Tensor) -> Tensor:
+    # Strides decide which kernel runs, so an exact resume needs those of the original too.
+    filled = memory.moved(value, torch.empty_like(model, device="cpu") if model.is_meta else model)
+    return memory.clone(model.detach()) if memory.same_bits(filled, model) else filled  # frozen weights
 
 
 def require_fit(source: str, missing: Collection[str], unexpected: Collection[str]) -> None:

@@ -156,7 +156,7 @@ def another_run(run_dir: Directory, reasons: list[str]) -> RunFolderError:
     return RunFolderError(printable(f"{run_dir} belongs to another run: {shown}. {WAYS_ON}"))
 
 
-def environment(device: torch.device, ranks: int) -> Record:
+def environment(device: torch.device, ranks: int, sharded: bool) -> Record:
     """What the bits depend on."""
     return {
         "purefit": version.VERSION,
@@ -167,6 +167,7 @@ def environment(device: torch.device, ranks: int) -> Record:
         "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "threads": torch.get_num_threads(),
         "ranks": ranks,
+        **({"sharded": True} if sharded else {}),
     }
 
 

@@ -1,23 +1,27 @@
 """A directory of checkpoints, one folder a step."""
 
+import operator
 import re
 import shutil
 import threading
 import warnings
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, SupportsIndex, TypeAlias
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias, TypeVar
 
 from safetensors import SafetensorError
 
-from purefit._internal import files
+from purefit import distributed
+from purefit._internal import files, shards
 from purefit.checkpoint import format, matching
 from purefit.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from purefit.tree import Tree, flatten
 from purefit.tree import average as average_trees
 
 Directory: TypeAlias = str | PathLike[str]
+
+Result = TypeVar("Result")
 
 _PARTIAL = ".partial-"
 _WRITING = threading.RLock()  # a save clears away partial folders, and must not take another thread's
@@ -62,27 +66,46 @@ def save(
     A whole checkpoint is never replaced: saving other values under its step is an error. `extras` is
     plain data, which `read` gives back and `restore` ignores. By `frozen`, a run shares its frozen weights
     among its checkpoints. `on_written` is called once the other leaves may change again.
+
+    If the tree is sharded, every rank calls this, and writes its own rows to the one `directory`.
     """
     step = step.__index__()
     if step < 0:
         raise ConfigError(f"a checkpoint's step cannot be negative, and {step} is")
     folder = folder_of(directory, step)
     partial = folder.with_name(_PARTIAL + folder.name)
+    leaves, sharded = flatten(tree), shards.any_in((tree, extras))
     with _WRITING:
         try:
-            for leftover in folder.parent.glob(f"{_PARTIAL}step-*"):  # from a process that was killed
-                if not leftover.is_symlink():
-                    shutil.rmtree(leftover)
-            partial.mkdir(parents=True)
+            once(sharded)(lambda: _prepare(partial))
             format.write(
-                partial, step, flatten(tree), extras, frozen or format.Frozen(), on_written or (lambda: None)
+                partial, step, leaves, extras, frozen or format.Frozen(), on_written or (lambda: None)
             )
-            _publish(partial, folder)
+            once(sharded)(lambda: _publish(partial, folder))
         except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"cannot save checkpoint {folder}: {error}") from error
+            advice = ". Every rank must be able to reach it" * sharded
+            raise CheckpointError(f"cannot save checkpoint {folder}: {error}{advice}") from error
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            if not sharded or distributed.is_main():
+                shutil.rmtree(partial, ignore_errors=True)
     return folder
+
+
+def once(sharded: bool) -> Callable[[Callable[[], Result]], Result]:
+    """How to do what only one process should, in work that all ranks share if it is `sharded`."""
+    return distributed.on_main if sharded else operator.call
+
+
+def on_all_ranks(find: Callable[[], Result], sharded: bool) -> Result:
+    """What `find` reads from checkpoints. Shards are read by each rank, and else rank 0 reads and sends."""
+    return find() if sharded else distributed.on_main(find)
+
+
+def _prepare(partial: Path) -> None:
+    for leftover in partial.parent.glob(f"{_PARTIAL}step-*"):  # from a process that was killed
+        if not leftover.is_symlink():
+            shutil.rmtree(leftover)
+    partial.mkdir(parents=True)
 
 
 def _publish(partial: Path, folder: Path) -> None:
@@ -102,7 +125,7 @@ def _publish(partial: Path, folder: Path) -> None:
 def _is_only_ours(folder: Path) -> bool:
     if folder.is_symlink() or not folder.is_dir():
         return False
-    return all(path.name in format.NAMES and not path.is_symlink() for path in folder.iterdir())
+    return all(format.is_ours(path.name) and not path.is_symlink() for path in folder.iterdir())
 
 
 def is_removable(directory: Directory, step: int) -> bool:
@@ -136,23 +159,35 @@ def prune(directory: Directory, keep: int, newest: int, spare: Container[int | N
             remove(directory, step)
 
 
-def read(directory: Directory, step: SupportsIndex | None = None) -> Checkpoint:
-    """The checkpoint of `step` or, by default, the newest whole one, with a warning for each damaged one."""
-    available = steps(directory)
+def read(
+    directory: Directory,
+    step: SupportsIndex | None = None,
+    *,
+    sharded: bool = False,
+    only: Collection[str] | None = None,
+) -> Checkpoint:
+    """The checkpoint of `step` or, by default, the newest whole one, with a warning for each damaged one.
+
+    Leaves that were saved in shards are joined in memory; with `only`, just those with these paths are. With
+    `sharded`, every rank calls this, and gets its own rows of them, however many ranks saved them.
+    """
+    available = once(sharded)(lambda: steps(directory))
     if not available:
         raise CheckpointError(f"there is no checkpoint in {directory}")
     if step is not None:
         if step.__index__() not in available:
             raise CheckpointError(f"{directory} has no checkpoint of step {step}; it has {available}")
-        return _read(directory, step.__index__())
-    return newest(directory, available)
+        return _read(directory, step.__index__(), sharded, only)
+    return newest(directory, available, sharded, only)
 
 
-def newest(directory: Directory, available: Sequence[int]) -> Checkpoint:
+def newest(
+    directory: Directory, available: Sequence[int], sharded: bool, only: Collection[str] | None = None
+) -> Checkpoint:
     """The last whole checkpoint among those of the `available` steps."""
     for candidate in reversed(available):
         try:
-            return _read(directory, candidate)
+            return _read(directory, candidate, sharded, only)
         except DamagedCheckpointError as error:
             warnings.warn(f"{error}; passing over it", stacklevel=3)
     raise DamagedCheckpointError(f"every checkpoint in {directory} is damaged (steps {available})")
@@ -163,10 +198,10 @@ def plain_extras(directory: Directory, step: int) -> dict[Any, Any]:
     return format.read_plain_extras(folder_of(directory, step))
 
 
-def _read(directory: Directory, step: int) -> Checkpoint:
+def _read(directory: Directory, step: int, sharded: bool, only: Collection[str] | None) -> Checkpoint:
     folder = folder_of(directory, step)
-    format.verify(folder)
-    return Checkpoint(step, folder, *format.read(folder, step))
+    format.verify(folder, sharded=sharded)
+    return Checkpoint(step, folder, *format.read(folder, step, sharded=sharded, only=only))
 
 
 def restore(
@@ -176,8 +211,10 @@ def restore(
 
     `like` gives the structure and each leaf's device. Leaves are matched by path, and must agree in shape
     and dtype. With `partial`, `like` may leave some out, as `{"params": params}` does of a `TrainState`.
+    A leaf comes sharded if `like` has it so, and every rank then calls this.
     """
-    return read(directory, step).fill(like, partial=partial)
+    only = flatten(like).keys() if partial else None
+    return read(directory, step, sharded=shards.any_in(like), only=only).fill(like, partial=partial)
 
 
 def average(directory: Directory, like: Tree, steps: Sequence[int], *, partial: bool = False) -> Tree:

@@ -1,6 +1,7 @@
 """Weights or an optimizer's state alone: to and from an ordinary `state_dict`, or one safetensors file."""
 
 import copy
+import json
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -10,8 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from purefit import tree
-from purefit._internal import files
+from purefit import distributed, tree
+from purefit._internal import files, memory, shards
 from purefit.checkpoint import matching
 from purefit.errors import CheckpointError, ConfigError
 from purefit.module import Model
@@ -43,9 +44,13 @@ def _extra_state(source: Model | Tree) -> Mapping[str, Any]:
 
 
 def state_dict(source: Model | Tree) -> dict[str, Any]:
-    """A copy of the tensors by name. That of a model from a module fits the module's `load_state_dict`."""
+    """A copy of the tensors by name. That of a model from a module fits the module's `load_state_dict`.
+
+    Sharded leaves are gathered whole, so every rank must then call it.
+    """
     leaves, names = _names(source)
-    tensors = {name: tree.copy(torch.as_tensor(leaves[path])) for name, path in names.items()}
+    leaves = {path: shards.whole(torch.as_tensor(leaves[path])) for path in sorted(set(names.values()))}
+    tensors = {name: tree.copy(leaves[path]) for name, path in names.items()}
     return tensors | copy.deepcopy(dict(_extra_state(source)))
 
 
@@ -66,12 +71,10 @@ def _without_wrappers(given: Mapping[str, Any], names: list[str]) -> dict[str, A
     return {wanted.get(name, name): value for name, value in best.items()}
 
 
-def load_state_dict(like: Model | Tree, values: Mapping[str, Any], *, strict: bool = True) -> Loaded:
-    """`like`, a model or a tree, with `values` by name, in its own dtypes and on its own device.
-
-    The prefixes that `torch.compile` and `DistributedDataParallel` add are ignored. Unless `strict` is false,
-    a missing or unexpected name is an error. A wrong shape always is. A module's extra state is passed over.
-    """
+def _matched(
+    like: Model | Tree, values: Mapping[str, Any], *, strict: bool
+) -> tuple[dict[str, Tensor], list[str], list[str]]:
+    """The `values` by the paths of their leaves, the names that are missing, and the unexpected ones."""
     leaves, names = _names(like)
     values = _without_wrappers(values, [*names, *_extra_state(like)])
     found: dict[str, Tensor] = {}
@@ -81,14 +84,30 @@ def load_state_dict(like: Model | Tree, values: Mapping[str, Any], *, strict: bo
         value, leaf = torch.as_tensor(values[name]).detach(), torch.as_tensor(leaves[path])
         if value.shape != leaf.shape:
             raise CheckpointError(f"{name!r} has shape {list(value.shape)}, and {list(leaf.shape)} is needed")
-        value = torch.empty_like(leaf).copy_(value)
         first = found.setdefault(path, value)
-        if first is not value and not torch.allclose(first, value, 0, 0, equal_nan=True):
+        if first is not value and not torch.allclose(first.to(value), value, 0, 0, equal_nan=True):
             raise CheckpointError(f"{name!r} is tied to {path!r}, but they are given different values")
     missing = [name for name, path in names.items() if path not in found]
     unexpected = [name for name in values if name not in names and name not in _extra_state(like)]
     if strict:
         matching.require_fit("the state_dict", missing, unexpected)
+    return found, missing, unexpected
+
+
+def load_state_dict(like: Model | Tree, values: Mapping[str, Any], *, strict: bool = True) -> Loaded:
+    """`like`, a model or a tree, with `values` by name, in its own dtypes and on its own device.
+
+    The prefixes that `torch.compile` and `DistributedDataParallel` add are ignored. Unless `strict` is false,
+    a missing or unexpected name is an error. A wrong shape always is. A module's extra state is passed over.
+    """
+    leaves = _names(like)[0]
+    matched, missing, unexpected = _matched(like, values, strict=strict)
+
+    def converted(value: Tensor, leaf: Tensor) -> Tensor:
+        own = memory.moved(shards.own_part(value, leaf), torch.empty_like(shards.local(leaf)), shares=False)
+        return shards.with_local(leaf, own)
+
+    found = {path: converted(value, torch.as_tensor(leaves[path])) for path, value in matched.items()}
 
     def filled(part: Tree) -> Tree:
         return tree.map_with_path(found.get, part)
@@ -101,19 +120,54 @@ def load_state_dict(like: Model | Tree, values: Mapping[str, Any], *, strict: bo
 
 
 def save_weights(path: str | PathLike[str], source: Model | Tree) -> None:
-    """Write the `state_dict` of a model, or of a tree such as `state.opt_state`, as a safetensors file."""
-    values, extra = state_dict(source), _extra_state(source)
-    tensors = {name: value.cpu().contiguous() for name, value in values.items() if name not in extra}
-    files.write_whole(Path(path), safetensors.torch.save(tensors))
+    """Write the `state_dict` of a model, or of a tree such as `state.opt_state`, as a safetensors file.
+
+    If it is sharded, every rank must call this. Rank 0 gathers it on its CPU, and writes.
+    """
+    leaves, names = _names(source)
+    writes, tensors = distributed.is_main() or not shards.any_in(leaves), dict[str, Tensor]()
+    for name, leaf in names.items():
+        value = shards.whole(torch.as_tensor(leaves[leaf]))
+        tensors |= {name: tree.copy(value).cpu().contiguous()} if writes else {}
+
+    def write() -> None:
+        files.write_whole(Path(path), safetensors.torch.save(tensors))
+
+    distributed.on_main(write) if shards.any_in(leaves) else write()
 
 
 def load_weights(path: str | PathLike[str], like: Model | Tree, *, strict: bool = True) -> Loaded:
-    """`load_state_dict` from a safetensors file."""
+    """`load_state_dict` from a safetensors file, or from a folder of them as Hugging Face saves a model."""
+    return load_state_dict(like, _mapped(Path(path)), strict=strict)
+
+
+def stored_leaves(path: str | PathLike[str], like: Model | Tree, *, strict: bool) -> dict[str, Tensor]:
+    """The values that `load_weights` would take, by their leaves' paths. Each is read only when used."""
+    return _matched(like, _mapped(Path(path)), strict=strict)[0]
+
+
+def _mapped(path: Path) -> dict[str, Tensor]:
+    if path.is_dir():
+        return {name: x for file in _files_in(path) for name, x in _mapped(file).items()}
     try:
-        values = safetensors.torch.load_file(path)
+        return safetensors.torch.load_file(path)
     except safetensors.SafetensorError as error:
         raise CheckpointError(
             f"{path} is not a whole safetensors file ({error}); for one from torch.save, "
             "pass torch.load(path) to pf.load_state_dict"
         ) from None
-    return load_state_dict(like, values, strict=strict)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.is_file():
+        return [single]
+    try:
+        return [
+            folder / Path(name).name
+            for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        ]
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(
+            f"{folder} has no {single.name}, and no usable {index.name}: {error!r}"
+        ) from None

@@ -15,7 +15,8 @@ from torch.fx import Node
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from purefit._internal import autograd, interception, origins, seeding, torch_private
+from purefit._internal import autograd, interception, origins, seeding, shards, torch_private
+from purefit._internal.deferred import Deferred
 from purefit._internal.snapshot import Snapshot
 from purefit.compiler import effects, graphs
 from purefit.compiler.fakes import Fakes, UntraceableError, require_plain
@@ -66,6 +67,8 @@ class Tracer(Recorder):
 
     def argument(self, x: Tensor, symbols: Sequence[int | None] = ()) -> Tensor:
         """With the numbers of `symbols` for its axes, it stands for any contiguous tensor."""
+        if shards.is_sharded(x):  # the parts that it calls get this rank's rows
+            raise NeedsPythonError("it is given a sharded tensor")
         if type(x) not in (Tensor, torch.nn.Parameter):
             raise UntraceableError(f"it is given a tensor of the subclass {type(x).__name__}")
         fake = self._input(x, symbols)
@@ -153,6 +156,8 @@ class Tracer(Recorder):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default:
             return args[0].device
+        if Deferred in types:  # it fetches its values, and calls the operator again with those
+            return NotImplemented
         if func.namespace == "profiler":
             return func(*args, **kwargs or {})
         watcher = sys.getprofile()  # the snapshot's, which would slow all of torch's own Python

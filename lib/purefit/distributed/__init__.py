@@ -1,5 +1,6 @@
-"""Data-parallel training on `torch.distributed`. In a single process, all of it does nothing."""
+"""Data-parallel and sharded training on `torch.distributed`. In a single process, all of it does nothing."""
 
+from purefit.distributed.gathering import gathering
 from purefit.distributed.reduce import Filler, all_reduce, broadcast, sum_losses, without_fillers
 from purefit.distributed.world import World, gather, is_main, local_device, maximum, on_main, world
 
@@ -9,6 +10,7 @@ __all__ = [
     "all_reduce",
     "broadcast",
     "gather",
+    "gathering",
     "is_main",
     "local_device",
     "maximum",

@@ -31,7 +31,7 @@ def _leave(script: FrameType, store: distributed.Store, size: int, destroy: Call
     finished = dis.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN_")
     failed = not finished and hasattr(sys, "last_value")  # by an error or Ctrl-C, which Python has printed
     # Python does not show the status of `sys.exit` here, but a success soon has all ranks exiting.
-    if not failed and (_all_exit(store, size, 0 if finished else _GRACE_SECONDS) or finished):
+    if not failed and (all_arrive(store, "exiting", size, 0 if finished else _GRACE_SECONDS) or finished):
         destroy()
     else:
         # A group's destructor waits for its pending work too. This module holds every group, so a copy of
@@ -42,13 +42,13 @@ def _leave(script: FrameType, store: distributed.Store, size: int, destroy: Call
         time.sleep(_SETTLING_SECONDS)
 
 
-def _all_exit(store: distributed.Store, size: int, seconds: float) -> bool:
-    """Say that this rank is exiting, and wait so long for all the others to say it."""
+def all_arrive(store: distributed.Store, name: str, size: int, seconds: float) -> bool:
+    """Say that this rank has reached the point called `name`, and wait so long for all others to say it."""
     deadline = time.monotonic() + seconds
     with suppress(RuntimeError):  # the store may have gone with the process that held it
-        count = store.add("exiting", 1)
+        count = store.add(name, 1)
         while count < size and time.monotonic() < deadline:
             time.sleep(0.01)
-            count = store.add("exiting", 0)
+            count = store.add(name, 0)
         return count >= size
     return False

@@ -2,8 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import optree
@@ -11,16 +10,16 @@ import torch
 from torch import Tensor, distributed
 
 from purefit import random, tree
-from purefit._internal import memory, summing
+from purefit._internal import groups, memory, shards, summing, torch_private
 from purefit._internal.interception import stay_in_python
-from purefit.distributed.world import gather, group_for, world
-from purefit.errors import PurefitError
-from purefit.gradients import GradFn, summing_inside
+from purefit.distributed import buckets, streaming
+from purefit.distributed.gathering import Routes, lending
+from purefit.distributed.world import gather, world
+from purefit.errors import ConfigError, PurefitError
+from purefit.gradients import Accumulated, GradFn, summing_inside
 from purefit.losses import Kept, Loss, is_sum
 from purefit.random import Key
 from purefit.tree import Tree
-
-_BUCKET_BYTES = 2**26
 
 
 class Filler(NamedTuple):
@@ -35,6 +34,9 @@ def all_reduce(grad_fn: GradFn) -> GradFn:
     Each rank gets a key of its own. Floating-point buffers change by the weighted mean of the ranks' changes,
     and others take rank 0's values. Put it outside `accumulate`, to communicate once an update. In a single
     process it returns `grad_fn`.
+
+    Directly around `gradient`, or `accumulate` of it, it sends each gradient while the backward pass goes on,
+    and takes the trees of `pf.shard`: it gathers each weight where it is used, and gives sharded gradients.
     """
     if world().size == 1:
         return grad_fn
@@ -46,13 +48,71 @@ class AllReduced:
     """What `all_reduce` gives on several ranks."""
 
     grad_fn: GradFn
+    _routes: Routes = field(default_factory=Routes, repr=False, compare=False)
 
     def __call__(self, params: Tree, buffers: Tree, batch: Any, key: Key) -> tuple[Tree, Loss]:
         stay_in_python()
         batch, counts = without_fillers(batch)
-        own_key = random.fold_in(key, world().rank)
-        grads, loss = summing.call_in_sum("pf.all_reduce", self.grad_fn, params, buffers, batch, own_key)
+        arguments = params, buffers, batch, random.fold_in(key, world().rank), counts
+        if shards.any_in((params, buffers)):
+            return self._sharded(*arguments)
+        # A gradient that fits in one bucket could not leave before the backward pass has ended.
+        is_large = sum(x.nbytes for x in tree.leaves(params)) > buckets.BUCKET_BYTES
+        if is_large and streaming.loss_behind(self.grad_fn) and not torch_private.inside_transform():
+            return self._overlapped(*arguments)
+        grads, loss = summing.call_in_sum("pf.all_reduce", self.grad_fn, *arguments[:-1])
         return _sum_over_ranks(grads, loss.as_tensors(), (buffers, params), counts)
+
+    def _streamed(self) -> GradFn:
+        if (loss_fn := streaming.loss_behind(self.grad_fn)) is None:
+            raise ConfigError(
+                "with sharded weights, all_reduce must stand directly around pf.gradient(loss_fn), or around "
+                f"accumulate of that, and not around a {type(self.grad_fn).__name__}: no rank ever has the "
+                "whole gradient. Put a wrapper of your own outside all_reduce"
+            )
+        return streaming.Streamed(loss_fn, type(self.grad_fn) is Accumulated)
+
+    def _loss(self, streamed: GradFn, *arguments: Any) -> Loss:
+        if type(self.grad_fn) is Accumulated:
+            return Accumulated(streamed).added_to(None, *arguments)[1].as_tensors()
+        return streamed(*arguments)[1].as_tensors()
+
+    def _overlapped(
+        self, params: Tree, buffers: Tree, batch: Any, key: Key, counts: bool
+    ) -> tuple[Tree, Loss]:
+        leaves, structure = optree.tree_flatten(params)
+        terms = len(batch) if type(self.grad_fn) is Accumulated and isinstance(batch, list) else 1
+        sums = buckets.Buckets(leaves, self._routes.orders(params, None)[0][::-1], leaves[0].device, terms)
+        with streaming.received_by(sums if counts else None):
+            loss = self._loss(self._streamed(), params, buffers, batch, key)
+        grads = structure.unflatten(sums.finish())
+        return grads, _sum_over_ranks(None, loss, (buffers, params), counts)[1]
+
+    def _sharded(self, params: Tree, buffers: Tree, batch: Any, key: Key, counts: bool) -> tuple[Tree, Loss]:
+        streamed, (rows, buffer_rows) = self._streamed(), shards.to_locals((params, buffers))
+        with self._routes.exchange(params, buffers) as exchange:
+            with streaming.received_by(exchange if counts else None):
+                loss = self._loss(lending(streamed, params, buffers), rows, buffer_rows, batch, key)
+            _require_unchanged(buffers, loss.buffers)
+        leaves, structure = optree.tree_flatten(params)
+        grads = [exchange.gradient(index) for index in range(len(leaves))]
+        unsharded = {index: grads[index] for index, x in enumerate(leaves) if not shards.is_sharded(x)}
+        unsharded, loss = _sum_over_ranks(unsharded, loss, (buffer_rows, rows), counts)
+        grads = [unsharded.get(index, x) for index, x in enumerate(grads)]
+        return shards.with_locals(params, structure.unflatten(grads)), loss._replace(
+            buffers=None if loss.buffers is None else shards.with_locals(buffers, loss.buffers),
+            params=None if loss.params is None else shards.with_locals(params, loss.params),
+        )
+
+
+def _require_unchanged(buffers: Tree, returned: Tree) -> None:
+    new = tree.flatten(returned)
+    for path, x in tree.flatten(buffers).items():
+        if shards.is_sharded(x) and new.get(path, shards.local(x)) is not shards.local(x):
+            raise ConfigError(
+                f"the loss gives a new value for the buffer {path!r}, which is sharded. Shard only those "
+                "that never change, such as frozen weights"
+            )
 
 
 def without_fillers(batch: Any) -> tuple[Any, bool]:
@@ -88,22 +148,10 @@ def _sum_over_ranks(grads: Tree, loss: Loss, carried: tuple[Tree, Tree], counts:
     terms: Tree = (grads, loss.total, weight, summable, changes)
     leaves: list[Tensor]
     leaves, structure = optree.tree_flatten(terms)
-    summed: list[Any] = [None] * len(leaves)
-    pending = []
-    for indices in _buckets(leaves):
-        flat = torch.cat([leaves[index].to(weight.device).reshape(-1) for index in indices])
-        if not counts:
-            flat.zero_()
-        elif flat.is_floating_point():
-            flat.masked_fill_(~flat.isfinite() & (weight == 0), 0)  # what a mean over nothing has left
-        pending.append(distributed.all_reduce(flat, group=group_for(flat), async_op=True))
-        for index, part in zip(
-            indices, flat.split([leaves[index].numel() for index in indices]), strict=True
-        ):
-            summed[index] = part.view(leaves[index].shape)
-    for work in pending:
-        work.wait()
-    terms = structure.unflatten(summed)
+    sums = buckets.Buckets(leaves, range(len(leaves)), weight.device)
+    for index, leaf in enumerate(leaves if counts else ()):
+        sums.receive(index, streaming.counted(leaf.detach(), weight))
+    terms = structure.unflatten(sums.finish())
     grads, total, weight, summable, changes = terms
     total, weight, summable = tree.copy((total, weight, summable))  # or each log would keep a bucket alive
 
@@ -136,7 +184,7 @@ def _on_any_rank(flags: Tree) -> Tree:
     if leaves:
         votes = torch.tensor(leaves, dtype=torch.uint8, device="cpu")
         everyones = [torch.empty_like(votes) for _ in range(world().size)]
-        distributed.all_gather(everyones, votes, group_for(votes))
+        distributed.all_gather(everyones, votes, groups.hosts())
         leaves = torch.stack(everyones).any(0).tolist()
     return structure.unflatten(leaves)
 
@@ -153,31 +201,20 @@ def _origin(old: Tensor) -> Tensor:
     return old.to(torch.promote_types(old.dtype, torch.float32)).nan_to_num(0, 0, 0)
 
 
-def _buckets(leaves: list[Tensor]) -> Iterator[list[int]]:
-    """The leaves' indices, in groups of one dtype and of about `_BUCKET_BYTES`."""
-    filling: dict[torch.dtype, tuple[list[int], int]] = {}
-    for index, leaf in enumerate(leaves):
-        indices, size = filling.pop(leaf.dtype, ([], 0))
-        indices.append(index)
-        if size + leaf.nbytes >= _BUCKET_BYTES:
-            yield indices
-        else:
-            filling[leaf.dtype] = indices, size + leaf.nbytes
-    yield from (indices for indices, _ in filling.values())
-
-
 def broadcast(state: Tree) -> Tree:
-    """Rank 0's tensors on every rank. The ranks' trees must have one signature."""
+    """Rank 0's tensors on every rank. The ranks' trees must have one signature. Shards stay as they are."""
     if world().size == 1:
         return state
-    _require_one_signature(state)
+    require_one_signature(state)
 
     def share(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
+        if shards.is_sharded(leaf):
+            return tree.copy(leaf)
         shared = leaf.detach().clone(memory_format=torch.contiguous_format)
         if shared.numel():  # as bytes, since neither backend knows every dtype
-            distributed.broadcast(shared.view(-1).view(torch.uint8), 0, group_for(shared))
+            distributed.broadcast(shared.view(-1).view(torch.uint8), 0, groups.for_device(shared.device))
         if memory.same_bits(shared, leaf):  # so frozen weights still exist once
             return memory.clone(leaf.detach())
         return shared if leaf.is_contiguous() else torch.empty_like(leaf).copy_(shared)
@@ -185,7 +222,7 @@ def broadcast(state: Tree) -> Tree:
     return tree.map(share, state)
 
 
-def _require_one_signature(state: Tree) -> None:
+def require_one_signature(state: Tree) -> None:
     """The backends do not check sizes: they would abort, hang, or fill a tensor in part."""
     tensors = {path: leaf for path, leaf in tree.flatten(state).items() if isinstance(leaf, Tensor)}
     signatures = gather(

@@ -1,15 +1,16 @@
 """The processes of a job, and what their hosts tell each other."""
 
-import functools
 import os
 import pickle
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import distributed
 
+from purefit._internal import groups
 from purefit.distributed import leaving
 from purefit.errors import PurefitError
 
@@ -67,7 +68,7 @@ def _attempt(store: distributed.Store, rank: int, size: int) -> int:
 
 
 def _leave() -> None:
-    _hosts.cache_clear()
+    groups.forget()
     if distributed.is_initialized():
         distributed.destroy_process_group()
 
@@ -84,23 +85,12 @@ def local_device(device: torch.device | str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
 
 
-@functools.cache
-def _hosts(default_group: Any) -> Any:
-    """A group on the CPU, so that hosts can agree without waiting for their GPUs."""
-    return distributed.new_group(backend="gloo")
-
-
-def group_for(tensor: torch.Tensor) -> Any:
-    """The group that can send `tensor`. One that the user has set up with NCCL alone takes no CPU tensors."""
-    return _hosts(distributed.group.WORLD) if tensor.is_cpu else None
-
-
 def gather(value: Result) -> list[Result]:
     """Every rank's `value`, in rank order."""
     if world().size == 1:
         return [value]
     values: list[Any] = [None] * world().size
-    distributed.all_gather_object(values, value, _hosts(distributed.group.WORLD))
+    distributed.all_gather_object(values, value, groups.hosts())
     return values
 
 
@@ -109,7 +99,7 @@ def maximum(number: int) -> int:
     if world().size == 1:
         return number
     tensor = torch.tensor(int(number), device="cpu")
-    distributed.all_reduce(tensor, distributed.ReduceOp.MAX, group_for(tensor))
+    distributed.all_reduce(tensor, distributed.ReduceOp.MAX, groups.hosts())
     return int(tensor)
 
 
@@ -117,13 +107,13 @@ def on_main(fn: Callable[[], Result]) -> Result:
     """Call `fn` on rank 0 alone. Every rank returns its result, or raises its error."""
     if world().size == 1:
         return fn()
-    hosts = _hosts(distributed.group.WORLD)
+    hosts = groups.hosts()
     outcome: list[Any] = [None, None]
     if is_main():
         try:
             outcome[0] = fn()
         except Exception as error:
-            distributed.broadcast_object_list([None, _sendable(error)], 0, hosts)
+            distributed.broadcast_object_list([None, sendable(error)], 0, hosts)
             raise
     distributed.broadcast_object_list(outcome, 0, hosts)
     if outcome[1] is not None:
@@ -131,8 +121,36 @@ def on_main(fn: Callable[[], Result]) -> Result:
     return outcome[0]
 
 
-def _sendable(error: Exception) -> Exception:
+def on_each(fn: Callable[[], Result]) -> list[Result]:
+    """Every rank's result of `fn`, in rank order. An error on any is raised on all."""
+    try:
+        own = fn()
+    except Exception as error:
+        gather((None, sendable(error)))
+        raise
+    results, errors = zip(*gather((own, None)), strict=True)
+    if failure := next(filter(None, errors), None):
+        raise failure
+    return list(results)
+
+
+def meet(name: str, seconds: float) -> bool:
+    """Whether all ranks make this call, with this `name`, within so many `seconds`. All get one answer.
+
+    Unlike a collective, it may be called by a rank that cannot know whether the others are still there.
+    """
+    if not distributed.is_initialized():
+        return False
+    with suppress(RuntimeError):  # the store may have gone with the process that held it
+        store = groups.hosts().get_group_store()
+        have_met = leaving.all_arrive(store, name, distributed.get_world_size(), seconds)
+        return store.compare_set(f"{name}/verdict", "", str(have_met)) == b"True"
+    return False
+
+
+def sendable(error: Exception) -> Exception:
+    """`error`, or its text if it cannot be pickled."""
     try:
         return pickle.loads(pickle.dumps(error))
     except Exception:
-        return PurefitError(f"rank 0 failed with {type(error).__name__}: {error}")
+        return PurefitError(f"rank {world().rank} failed with {type(error).__name__}: {error}")

@@ -7,8 +7,9 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from purefit import distributed, tree
-from purefit.checkpoint import Directory, format
+from purefit import tree
+from purefit._internal import shards
+from purefit.checkpoint import Directory, format, store
 from purefit.errors import CheckpointError
 from purefit.loop import saved
 from purefit.loop.hooks.best import Best
@@ -48,12 +49,12 @@ class Parking:
 def _mapped(leaves: Tree) -> Tree:
     """The same values in a mapped file without a name, which takes no memory until it is read."""
     with tempfile.TemporaryDirectory(prefix="purefit-") as folder:
-        format.save_tensors(path := Path(folder, format.TENSORS), tree.flatten(leaves))
+        format.save_tensors(path := Path(folder, format.TENSORS), tree.flatten(shards.to_locals(leaves)))
         stored = format.load_tensors(path)
-    return tree.map_with_path(lambda name, _: stored[name], leaves)
+    return tree.map_with_path(lambda name, x: shards.with_local(x, stored[name]), leaves)
 
 
-def best_leaves(best: Best | None, run_dir: Directory | None) -> dict[str, Any] | None:
+def best_leaves(best: Best | None, run_dir: Directory | None, sharded: bool) -> dict[str, Any] | None:
     """Those of the best state by path, if there is one. They no longer depend on the folder."""
     if best is None or (step := best.step) is None:
         return None
@@ -62,7 +63,7 @@ def best_leaves(best: Best | None, run_dir: Directory | None) -> dict[str, Any] 
     if run_dir is None:
         return None
     try:
-        return distributed.on_main(lambda: saved.at_step(run_dir, step).checkpoint.leaves)
+        return store.on_all_ranks(lambda: saved.at_step(run_dir, step, sharded).checkpoint.leaves, sharded)
     except CheckpointError as error:
         warnings.warn(f"the best state is lost: {error}", stacklevel=3)
         return None

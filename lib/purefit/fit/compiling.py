@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from purefit import distributed, tree
-from purefit._internal import heap
+from purefit._internal import heap, shards
 from purefit.compiler import scanning
 from purefit.compiler.determinism import deterministic_kernels
 from purefit.compiler.jitted import Jitted
@@ -61,13 +61,17 @@ def in_place(step: TrainStep, state: TrainState, *, is_large: bool) -> TrainStep
     torch's fused kernels round in their own way. Float64 is for comparisons, so it keeps the step's bits.
     """
     is_single = all(x.dtype is torch.float32 for x in tree.leaves(state.params))
-    update: Any = is_single and fused.in_place(step.optimizer, state.params, state.opt_state)
+    update: Any = is_single and fused.in_place(
+        step.optimizer, *shards.to_locals((state.params, state.opt_state))
+    )
     update = update or (is_large and Overwriting(step.descend))
     return dataclasses.replace(step, descend=update) if update else None
 
 
 def _copied(state: TrainState) -> TrainState:
-    params, opt_state = tree.map(Tensor.clone, (state.params, state.opt_state))
+    params, opt_state = tree.map(
+        functools.partial(shards.locally, Tensor.clone), (state.params, state.opt_state)
+    )
     return state.replace(params=params, opt_state=opt_state)
 
 

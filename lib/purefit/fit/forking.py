@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from purefit import checkpoint, distributed, optim, random, tree
-from purefit.checkpoint import Checkpoint, Directory, run_folder
+from purefit._internal import shards
+from purefit.checkpoint import Checkpoint, Directory, run_folder, store
 from purefit.data.source import Position, Source
 from purefit.errors import CheckpointError, ConfigError, RunFolderError
 from purefit.fit import leaves, validating
@@ -51,8 +52,8 @@ class Continuation:
         if distributed.on_main(lambda: _is_parent(earlier, recorded.get("parent"))):
             parent = Parent(recorded["parent"], _lost_checkpoints)
         else:
-            last = functools.partial(saved.read, folder, "last")
-            parent = self._fork(distributed.on_main(last) if isinstance(earlier, Path) else earlier)
+            last = functools.partial(saved.read, folder, "last", sharded := shards.any_in(fresh))
+            parent = self._fork(store.on_all_ranks(last, sharded) if isinstance(earlier, Path) else earlier)
         step = parent.record["step"]
         self.epochs.position = Position(*parent.record["position"])
         self.epochs.comparable_after = parent.record["comparable_after"]
@@ -64,9 +65,9 @@ class Continuation:
         """A hook that copies the parent's best checkpoint, once the fork holds its folder."""
         if isinstance(event, RunStart) and self._inherited is not None:
             (parent_id, best), self._inherited = self._inherited, None
-            if distributed.is_main() and best.step not in checkpoint.steps(
-                folder := saved.inherited(run_dir, parent_id)
-            ):
+            folder = saved.inherited(run_dir, parent_id)
+            is_missing = distributed.on_main(lambda: best.step not in checkpoint.steps(folder))
+            if is_missing and (distributed.is_main() or shards.any_in(best.leaves)):
                 checkpoint.save(folder, best.step, best.leaves, extras=best.extras)
 
     def _take_epochs(self, earlier: Epochs, step: int, position: Position | None) -> None:
@@ -140,7 +141,7 @@ class Continuation:
         best(RunStart("train", parent.checkpoint.step, self.epochs.history))
         try:
             if step := best.step:
-                found = distributed.on_main(lambda: parent.at_step(step).checkpoint)
+                found = store.on_all_ranks(lambda: parent.at_step(step).checkpoint, parent.sharded)
                 best.state, self._inherited = found.leaves, (parent.record.get("id"), found)
         except CheckpointError:
             best.load_state_dict(blank)

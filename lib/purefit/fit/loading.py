@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from purefit import optim, tree
+from purefit._internal import shards
 from purefit.checkpoint import Directory
 from purefit.errors import CheckpointError
 from purefit.fit import leaves
@@ -28,19 +29,21 @@ def load_run(
 
     Args:
         folder: The `run_dir` of a `fit`, or of a `train` whose state is a `TrainState`.
-        model: One like the run's, which stays as it is. It gives the structure and the device.
+        model: One like the run's, which stays as it is. It gives the structure and the device, and is
+            what decides whether the result is sharded.
         checkpoint: "best", "last" or a step. The best of a run that watches no score is its last.
         average: Give `run.model` the optimizer's moving average. By default, if `monitor` scored that.
         optimizer: The run's, to give `run.state.opt_state` its structure. Without it, that is a dict by path.
     """
-    found = saved.read(folder, checkpoint)
+    like = as_model(model)
+    found = saved.read(folder, checkpoint, shards.any_in((like.params, like.buffers)))
     stored, source = found.checkpoint.leaves, f"checkpoint {found.checkpoint.folder}"
     if not {"step", "key"} <= stored.keys():
         raise CheckpointError(f"{source} holds no TrainState; read it with pf.checkpoint.restore")
-    like = as_model(model)
     device = tree.device((like.params, like.buffers))
     like = like.replace(buffers=tree.map(lambda x: torch.as_tensor(x, device=device), like.buffers))
     trained = leaves.into_model(like, stored, source)
+    device = tree.device((trained.params, trained.buffers))  # a model on the meta device is filled on the CPU
     if optimizer is None:
         slots = {path.partition(".")[2]: x for path, x in stored.items() if path.startswith("opt_state.")}
         step, key = tree.to_device(tree.copy((stored["step"], stored["key"])), device)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from purefit import distributed
+from purefit import distributed, tree
 from purefit._internal import nested
 from purefit.errors import ConfigError
 from purefit.losses import Loss
@@ -19,7 +19,13 @@ from purefit.module.supervised import supervised
 
 def placed(model: Model | nn.Module, device: torch.device | str | None) -> Model:
     """The model on `device`, with rank 0's values: an unseeded module differs from rank to rank."""
-    model = as_model(model) if device is None else as_model(model).to(distributed.local_device(device))
+    model = as_model(model)
+    if any(getattr(leaf, "is_meta", False) for leaf in tree.leaves((model.params, model.buffers))):
+        raise ConfigError(
+            "the model is on the meta device, so it has no values. pf.shard(net) gives it some, as does "
+            "fit(shard=True), in one process too"
+        )
+    model = model if device is None else model.to(distributed.local_device(device))
     params, buffers = distributed.broadcast((model.params, model.buffers))
     return model.replace(params=params, buffers=buffers)
 

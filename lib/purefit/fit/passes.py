@@ -83,6 +83,8 @@ class Pass:
         return [hook for hook in self.hooks if not isinstance(hook, blind)]
 
     def planned(self, fn: Callable[..., Any]) -> Planned:
+        fn = distributed.gathering(fn)
+
         def step(state: Any, batch: Any) -> Any:
             result, params, buffers = autograd.without_graph(lambda: fn(*state, *batch))
             return (state[0] if params is None else params, state[1] if buffers is None else buffers), result

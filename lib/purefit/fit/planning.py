@@ -138,8 +138,9 @@ class CompilePlan:
         # Counting is not worth its time if every parameter could meet every input and still not pay.
         inputs = sum(part.numel() for part in nested.parts(parts[0]) if isinstance(part, Tensor))
         most = saving + per_flop * 2 * tree.count(weights) * max(inputs, 1000)
-        if calls * saving < cost <= calls * most and calls > 100:
-            if (key := _signature(parts[0])) not in self._flops:
+        # The ranks count together, since a sharded model cannot run on one alone.
+        if distributed.maximum(calls * saving < cost <= calls * most and calls > 100):
+            if distributed.maximum((key := _signature(parts[0])) not in self._flops):
                 self._flops[key] = _flops(weights, parts[0], forward)
             saving += per_flop * self._flops[key]
         return calls * saving >= cost

@@ -10,7 +10,8 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from purefit import distributed, optim, tree
+from purefit import distributed, optim, sharding, tree
+from purefit._internal import shards
 from purefit.checkpoint import Directory, run_folder
 from purefit.data import agreement, kinds
 from purefit.errors import ConfigError, RunFolderError, WrongTypeError, require_count
@@ -39,6 +40,7 @@ from purefit.loop.train import train
 from purefit.metrics import MetricSpecs
 from purefit.module import Model, as_model, trainable_parameters
 from purefit.module.precision import Precision
+from purefit.optim import sharded
 from purefit.step import Step, TrainStep, init_state, make_train_step
 from purefit.tree import Tree
 
@@ -67,6 +69,7 @@ def fit(
     seed: int = 0,
     device: torch.device | str | None = None,
     precision: Precision = "fp32",
+    shard: bool = False,
     compile: bool | None = None,
     deterministic: bool = True,
     step: Step | None = None,
@@ -107,6 +110,7 @@ def fit(
         seed: Decides the order of the data, its augmentation, and dropout. The first weights are the model's.
         device: By default, the model's.
         precision: "bf16" runs matrix products in bf16. Parameters stay as they are.
+        shard: Split the weights, their gradients and the optimizer's state over the ranks, by `pf.shard`.
         compile: By default, only if the planned work would win back the time.
         deterministic: False allows kernels whose results vary from run to run.
         step: A step of your own, for states of `optimizer`. `loss` then only validates, and may be `None`.
@@ -140,7 +144,9 @@ def fit(
     }
 
     # The step and its first state.
-    copied = as_model(model)
+    if shard:
+        sharded.require_shardable(optimizer)
+    copied = sharding.shard(model, device=device, seed=seed) if shard else as_model(model)
     originals = Originals(model, optimizer, copied) if hooks else None
     optimizer = optim.resolve(
         optimizer, trainable_parameters(model) if isinstance(model, nn.Module) else None
@@ -244,14 +250,15 @@ def fit(
         max_nonfinite=max_nonfinite,
         scan=not (is_own_step or is_large),
     )
-    del state, copied  # or the first one would stay in memory to the end
+    model = model.replace(params=None, buffers=None)
+    del state, copied, measured  # or the first weights would stay in memory to the end
     [(state, _)] = collections.deque(states, maxlen=1)
 
     if epochs is not None and (had := epoch_hook.ended) > epochs:
         raise RunFolderError(
             f"the run in {run_dir} has had {had} epochs, more than {epochs}. {run_folder.WAYS_ON}"
         )
-    best_state = best_leaves(best, run_dir)
+    best_state = best_leaves(best, run_dir, shards.any_in(state))
     if restore_best and best_state is None:
         raise ConfigError(f"there is no best state to restore: {monitor} was never a number, or it is lost")
     trained = model.replace(params=state.params, buffers=state.buffers)
@@ -289,4 +296,4 @@ def _sharing_zeros(opt_state: Tree) -> Tree:
         is_zero = isinstance(x, torch.Tensor) and x.ndim and not x.any()
         return tree.copy(first.setdefault((x.shape, x.stride(), x.dtype, x.device), x)) if is_zero else x
 
-    return tree.map(shared, opt_state)
+    return tree.map(functools.partial(shards.locally, shared), opt_state)

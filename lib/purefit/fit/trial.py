@@ -1,5 +1,6 @@
 """The step by which a run folder knows what a `fit` computes."""
 
+import functools
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -18,7 +19,8 @@ from purefit.step import Step, TrainState
 
 
 def loss_of(loss_fn: Callable[..., Loss], state: TrainState, batch: Any, **named: Any) -> Loss:
-    return without_graph(lambda: evaluated(loss_fn, state.params, state.buffers, batch, state.key, **named))
+    evaluate = distributed.gathering(functools.partial(evaluated, loss_fn))
+    return without_graph(lambda: evaluate(state.params, state.buffers, batch, state.key, **named))
 
 
 def trial_step(

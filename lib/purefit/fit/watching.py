@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from purefit import tree
-from purefit._internal import memory, torch_private
+from purefit._internal import memory, shards, torch_private
 from purefit.errors import ConfigError
 from purefit.loop.hooks.events import BatchEnd, BatchStart, Event, NewRow, precedes_steps
 from purefit.module import Model
@@ -26,10 +26,13 @@ class Originals:
         self._optimizer = torch_optimizer(optimizer)
         self._module = unwrapped(module) if isinstance(module, nn.Module) else nn.Module()
         self._layers = dict(self._module.named_modules())
-        self._tensors = {**dict(self._module.named_parameters()), **dict(self._module.named_buffers())}
+        named = (*self._module.named_parameters(), *self._module.named_buffers())
+        self._tensors = {name: x for name, x in named if not x.is_meta}
         self._groups, self._form, self._modes = self._settings(), self._members(), self._flags()
         self._marks = {name: _mark(x) for name, x in self._tensors.items()}
         self._values = tree.flatten(model.params) | tree.flatten(model.buffers) if self._tensors else {}
+        if shards.any_in(self._values):  # those are rank 0's, and a large one's mark must do for its values
+            self._values = {name: tree.copy(x) for name, x in self._tensors.items() if x.numel() <= _SMALL}
         self._fault: str | None = None
 
     def __call__(self, event: Event) -> None:
@@ -80,7 +83,7 @@ class Originals:
         for name, x in self._tensors.items():
             if x.numel() > _SMALL and _mark(x)[1:] == self._marks[name][1:]:
                 continue
-            if not _equal(x, self._values[name]):
+            if name not in self._values or not _equal(x, self._values[name]):
                 if name not in current or not _equal(x, current[name]):
                     return (
                         f"the module's {name} was changed during fit, which trains a copy, so that would "
@@ -98,4 +101,4 @@ def _mark(x: Tensor) -> tuple[bool, int, int]:
 
 
 def _equal(x: Tensor, other: Tensor) -> bool:
-    return memory.same_bits(x.detach(), other.to(x.device))
+    return memory.same_bits(shards.own_part(x.detach(), other), shards.local(other).to(x.device))

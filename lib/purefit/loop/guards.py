@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from purefit import data, distributed, tree
-from purefit._internal import torch_private
+from purefit._internal import shards, torch_private
 from purefit.errors import DonatedError, PurefitError
 from purefit.tree import Tree
 
@@ -27,14 +27,18 @@ class Seal:
     """Tells whether a state is still as it was. A step that failed halfway may have changed it in place."""
 
     def __init__(self, state: Tree) -> None:
-        self._leaves = tree.leaves(state)  # kept alive, so that no other object can take their ids
+        self._leaves = _own_leaves(state)  # kept alive, so that no other object can take their ids
         self._marks = _marks(self._leaves)
 
     def holds(self, state: Tree) -> bool:
         try:
-            return _marks(tree.leaves(state)) == self._marks
+            return _marks(_own_leaves(state)) == self._marks
         except DonatedError:
             return False
+
+
+def _own_leaves(state: Tree) -> list[Any]:
+    return list(map(shards.local, tree.leaves(state)))
 
 
 def _marks(leaves: list[Any]) -> list[tuple[int, int]]:
@@ -45,10 +49,8 @@ def _marks(leaves: list[Any]) -> list[tuple[int, int]]:
 
 
 def require_equal_ranks(state: Tree) -> None:
-    if (
-        distributed.world().size > 1
-        and len(set(distributed.gather(data.fingerprint(tree.leaves(state))))) > 1
-    ):
+    whole = [x for x in tree.leaves(state) if not shards.is_sharded(x)]
+    if distributed.world().size > 1 and len(set(distributed.gather(data.fingerprint(whole)))) > 1:
         raise PurefitError(
             "the ranks hold different states, so each is training alone on its share of the data. "
             "Wrap the gradient function in pf.all_reduce"

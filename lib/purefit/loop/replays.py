@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from purefit import tree
-from purefit._internal import nested
+from purefit._internal import nested, shards
 from purefit.debugging import Culprit, find_nonfinite
 from purefit.errors import DonatedError
 from purefit.loop.identity.trial_states import map_train_states, train_states
@@ -75,7 +75,8 @@ class Replays:
 
     def explain(self) -> tuple[str, Culprit | None]:
         """A sentence for the run's error, and the culprit. All ranks must ask."""
-        if (failure := self._failure) is None:
+        # The search stops a rank where it finds a culprit, and the others would wait for its shards.
+        if (failure := self._failure) is None or shards.any_in(self._state):
             return "", None
         try:
             return self._explain(failure)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import sys
 import time
 import warnings
 from collections.abc import Generator, Iterator
@@ -25,10 +26,12 @@ from purefit.loop.identity.comparison import Probe
 from purefit.loop.identity.trial_states import buffer_paths
 from purefit.loop.replays import Replays
 from purefit.loop.scanner import Scanner
-from purefit.loop.signals import StopRequests
+from purefit.loop.signals import RANKS_SECONDS, StopRequests
 from purefit.loop.skips import SkipWatch
 from purefit.step import Step
 from purefit.tree import Tree
+
+_AFTER_ERROR_SECONDS = 1.0  # for the other ranks to fail in the same way
 
 
 class _Unsaved(NamedTuple):
@@ -200,7 +203,8 @@ class Runner:
         assert self.journal is not None
         if (unsaved := self.unsaved) is not None:
             self.unsaved = None
-            if not unsaved.unchanged.holds(unsaved.state):
+            is_spoilt = not unsaved.unchanged.holds(unsaved.state)
+            if distributed.maximum(is_spoilt) if self.journal.is_sharded else is_spoilt:
                 warnings.warn(
                     f"step {unsaved.done:,} is not saved: its state has been written over", stacklevel=1
                 )
@@ -220,10 +224,22 @@ class Runner:
             self.journal.wait()
 
     def _save_on_leaving(self, process: int) -> None:
-        """After `break` or an error. The other ranks may be gone, so nothing here waits for them."""
+        """After `break` or an error. The other ranks may be gone, so only shards wait for them, briefly."""
         self.requests.defer()
-        if self.journal is not None and self.hooks.is_consistent and os.getpid() == process:
+        if (
+            self.journal is None
+            or self.unsaved is None
+            or not self.hooks.is_consistent
+            or os.getpid() != process
+        ):
+            return
+        patience = RANKS_SECONDS if isinstance(sys.exception(), GeneratorExit) else _AFTER_ERROR_SECONDS
+        if self.journal.has_all_writers(self.unsaved.done, patience):
             self._save(wait=False, now=True)
+        else:
+            warnings.warn(
+                f"step {self.unsaved.done:,} is not saved: not every rank has left there", stacklevel=1
+            )
 
     def _steps_before_a_stop(self, done: int) -> float:
         """How many steps lie before the next that is saved by its number, or is the last."""

@@ -18,11 +18,12 @@ Choice: TypeAlias = Literal["best", "last"] | int
 
 
 class SavedRun(NamedTuple):
-    """A run as it was at one of its checkpoints."""
+    """A run as it was at one of its checkpoints. If it is read `sharded`, every rank makes each call."""
 
     folder: Path
     record: Record
     checkpoint: Checkpoint
+    sharded: bool = False
 
     @property
     def settings(self) -> Record:
@@ -60,7 +61,7 @@ class SavedRun(NamedTuple):
         return best.state_dict()
 
     def at_step(self, step: int) -> "SavedRun":
-        return self if step == self.checkpoint.step else at_step(self.folder, step)
+        return self if step == self.checkpoint.step else at_step(self.folder, step, self.sharded)
 
 
 def all_rows(folder: Directory) -> list[Row]:
@@ -72,12 +73,14 @@ def claimed_by(run_dir: Directory) -> Record:
     return run_folder.read_record(run_dir).get("train", {}) if checkpoint.steps(run_dir) else {}
 
 
-def at_step(folder: Directory, step: int) -> SavedRun:
+def at_step(folder: Directory, step: int, sharded: bool = False) -> SavedRun:
     """A fork's first steps are its parent's, so their checkpoints are in that one's folder."""
     record = run_folder.read_record(folder)
     parent = record.get("train", {}).get("parent")
     if not parent or step > parent["step"]:
-        return SavedRun(Path(folder).resolve(), record, checkpoint.read(folder, step))
+        return SavedRun(
+            Path(folder).resolve(), record, checkpoint.read(folder, step, sharded=sharded), sharded
+        )
     try:
         found = run_folder.read_record(parent["folder"])
         older = found.get("train", {}).get("parent", {}).get("step", 0) < parent["step"]
@@ -85,11 +88,11 @@ def at_step(folder: Directory, step: int) -> SavedRun:
             raise CheckpointError(
                 f"step {step:,} of {folder} was taken by its parent, which is no longer in {parent['folder']}"
             )
-        return at_step(parent["folder"], step)
+        return at_step(parent["folder"], step, sharded)
     except CheckpointError:
         if step not in checkpoint.steps(copies := inherited(folder, parent["id"])):
             raise
-    return SavedRun(Path(folder).resolve(), record, checkpoint.read(copies, step))
+    return SavedRun(Path(folder).resolve(), record, checkpoint.read(copies, step, sharded=sharded), sharded)
 
 
 def inherited(fork: Directory, parent_id: str | None) -> Path:
@@ -97,14 +100,15 @@ def inherited(fork: Directory, parent_id: str | None) -> Path:
     return Path(fork) / f"parent-{parent_id}"
 
 
-def read(folder: Directory, choice: Choice) -> SavedRun:
+def read(folder: Directory, choice: Choice, sharded: bool = False) -> SavedRun:
     """The "best" of a run that watches no score is its last."""
     run_folder.require_path(folder)
     if isinstance(choice, numbers.Integral):
-        return at_step(folder, int(choice))
+        return at_step(folder, int(choice), sharded)
     if choice not in ("best", "last"):
         raise ConfigError(f"checkpoint must be 'best', 'last' or a step, not {choice!r}")
-    last = SavedRun(Path(folder).resolve(), run_folder.read_record(folder), checkpoint.read(folder))
+    record = run_folder.read_record(folder)
+    last = SavedRun(Path(folder).resolve(), record, checkpoint.read(folder, sharded=sharded), sharded)
     if choice == "last" or not (best := last.best()):
         return last
     try:

@@ -9,7 +9,7 @@ from typing import Any
 
 from purefit import distributed
 
-_RANKS_SECONDS = 10.0  # for the loop's body to return, so that all ranks can stop at one step
+RANKS_SECONDS = 10.0  # for the loop's body to return, so that all ranks can stop at one step
 _CLOSING_SECONDS = 0.1
 
 
@@ -60,7 +60,7 @@ class StopRequests:
 
     def _arrive(self, number: int) -> None:
         if not self._alone and self._timer is None:
-            self.received, self._timer = number, _send_later(number, _RANKS_SECONDS)
+            self.received, self._timer = number, _send_later(number, RANKS_SECONDS)
             return
         self.received = 0
         self._handler(number)

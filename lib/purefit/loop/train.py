@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 from purefit import distributed
+from purefit._internal import shards
 from purefit.checkpoint import Directory, run_folder
 from purefit.checkpoint.journal import Journal
 from purefit.data import Batches, kinds
@@ -88,7 +89,9 @@ def train(
     watching = HookRunner(hooks, steps)
     counts_epochs = watching.epochs is not None and watching.epochs.count is not None
     endless = steps is not None or counts_epochs or isinstance(batches, Batches)
-    journal = None if run_dir is None else Journal(run_dir, keep, overwrite=overwrite)
+    journal = (
+        None if run_dir is None else Journal(run_dir, keep, overwrite=overwrite, sharded=shards.any_in(state))
+    )
     if overwrite and journal is None:
         raise ConfigError("overwrite=True needs the run_dir to start afresh")
     reader = resuming.Reader(

@@ -37,6 +37,15 @@ def from_module(module: nn.Module) -> Model:
     """
     if not isinstance(module, nn.Module):
         raise WrongTypeError(f"expected an nn.Module or a pf.Model, not {type(module).__name__}")
+    model = on_own_tensors(module)
+    params, buffers = (
+        {name: memory.moved(x) for name, x in part.items()} for part in (model.params, model.buffers)
+    )
+    return model.replace(params=params, buffers=buffers)
+
+
+def on_own_tensors(module: nn.Module) -> Model:
+    """The model whose leaves are the module's very tensors, for a caller who copies them."""
     inner = unwrapped(module)
     named: Leaves = {**dict(inner.named_parameters()), **dict(inner.named_buffers())}
     for name, leaf in named.items():
@@ -47,8 +56,8 @@ def from_module(module: nn.Module) -> Model:
     _require_apart(named, trained)
     stored = module.state_dict(keep_vars=True)
     return Model(
-        params={name: memory.moved(leaf) for name, leaf in trained.items()},
-        buffers={name: memory.moved(leaf) for name, leaf in named.items() if name not in trained},
+        params=trained,
+        buffers={name: leaf for name, leaf in named.items() if name not in trained},
         apply=opaque(_ModuleFunction(inner, paths)),
         frozen={
             k: k

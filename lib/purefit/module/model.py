@@ -48,7 +48,7 @@ class Model:
         """A copy of the module that this model was made from, with the model's values, in eval mode.
 
         Tied weights stay tied, and frozen ones have `requires_grad=False`. No tensor takes memory of its own
-        until it is written to.
+        until it is written to. A sharded model is gathered whole, so every rank must call this.
         """
         if self.rebuild is None:
             raise ConfigError("this model was not made from an nn.Module; call its apply, or pf.predict")

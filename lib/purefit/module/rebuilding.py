@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from purefit import tree
-from purefit._internal import memory
+from purefit._internal import memory, shards
 from purefit.errors import ConfigError
 from purefit.module.attributes import leaves_in
 from purefit.tree import Tree
@@ -30,7 +30,7 @@ def with_values(module: nn.Module, params: Tree, buffers: Tree) -> nn.Module:
         held = [x for value in vars(layer).values() for x in leaves_in(value) if isinstance(x, Tensor)]
         copies |= {id(x): memory.clone(x.detach()) for x in held if not x.is_leaf}
     for path, x in own.items():
-        value = memory.clone(leaves[path].detach())
+        value = memory.clone(shards.whole(leaves[path]).detach())
         copies[id(x)] = type(x)(value, path in trained) if isinstance(x, nn.Parameter) else value
     try:
         twin = copy.deepcopy(module, copies)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from purefit import tree
+from purefit._internal import shards
 from purefit.errors import ConfigError
 from purefit.optim.base import Optimizer, Setting, State, formula, from_rule, require_range
 from purefit.optim.transforms import blend, zero_slots, zeros
@@ -88,13 +89,13 @@ def muon_rule(
 ) -> tuple[Tree, State]:
     mean = blend(state["mean"], grads, momentum)
     ahead = blend(mean, grads, momentum) if nesterov else mean
-    updates = tree.map(
-        lambda m: (
-            _orthogonalize(m, ns_coefficients, ns_steps, eps, ns_dtype)
-            * _gain(m.shape[0], m.shape[1], adjust_lr_fn)
-        ),
-        ahead,
-    )
+
+    def update(m: Tensor) -> Tensor:
+        return _orthogonalize(m, ns_coefficients, ns_steps, eps, ns_dtype) * _gain(
+            m.shape[0], m.shape[1], adjust_lr_fn
+        )
+
+    updates = tree.map(lambda m: shards.on_whole(update, m), ahead)
     return updates, {"mean": mean}
 
 

@@ -14,7 +14,7 @@ from purefit._internal import torch_private
 from purefit._internal.interception import is_free_to_read
 from purefit.optim import applying, groups
 from purefit.optim.adaptive import adam_rule
-from purefit.optim.base import Formula, Optimizer, Rule, State
+from purefit.optim.base import Optimizer, State
 from purefit.optim.groups import ByPath
 from purefit.optim.links import Link, links
 from purefit.optim.lookup import hyperparameters
@@ -59,7 +59,7 @@ def in_place(optimizer: Optimizer, params: Tree, opt_state: Tree) -> "FusedUpdat
                     return None
     else:
         kernels.append(_take_kernel(before, None))
-    clip = before.pop() if before and _function(before[-1]) is clip_norm_rule else None
+    clip = before.pop() if before and before[-1].rule is clip_norm_rule else None
     has_other_rate = any("learning_rate" in hyperparameters(link.state(opt_state)) for link in before)
     if not kernels or None in kernels or has_other_rate:
         return None
@@ -67,14 +67,9 @@ def in_place(optimizer: Optimizer, params: Tree, opt_state: Tree) -> "FusedUpdat
     return update if update.columns(params, opt_state) else None
 
 
-def _function(link: Link) -> Any:
-    function = link.update.function if isinstance(link.update, Rule) else None
-    return function.function if isinstance(function, Formula) else function
-
-
 def _take_kernel(chain: list[Link], part: int | None) -> "_Kernel | None":
     """The kernel for the last links of `chain`, which loses them."""
-    rules = tuple(map(_function, chain))
+    rules = tuple(link.rule for link in chain)
     if (ending := next((one for one in _ENDINGS if rules[-len(one) :] == one), None)) is None:
         return None
     own, chain[-len(ending) :] = chain[-len(ending) :], []
@@ -82,7 +77,7 @@ def _take_kernel(chain: list[Link], part: int | None) -> "_Kernel | None":
         core = own[ending.index(adam_rule)]
         slots = ("mean", "square", "peak") if core.update.function.settings["amsgrad"] else ("mean", "square")
         return _Kernel(tuple(own), core, slots, part, decouples=ending is _ENDINGS[0])
-    if chain and chain[-1].path[:-1] == own[-1].path[:-1] and _function(chain[-1]) is not clip_norm_rule:
+    if chain and chain[-1].path[:-1] == own[-1].path[:-1] and chain[-1].rule is not clip_norm_rule:
         return None  # RMSprop and its kin end as SGD does, but their work lies before that
     if momentum_rule in ending:
         return _Kernel(tuple(own), own[-2], ("velocity",), part, **own[-2].update.function.settings)

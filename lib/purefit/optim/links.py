@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from purefit.optim.base import Chain, Optimizer
+from purefit.optim.base import Chain, Formula, Optimizer, Rule
 from purefit.tree import Tree
 
 
@@ -11,6 +11,12 @@ class Link(NamedTuple):
 
     update: Any
     path: tuple[int, ...]
+
+    @property
+    def rule(self) -> Any:
+        """The function behind an `update` that `from_rule` made, or else `None`."""
+        function = self.update.function if isinstance(self.update, Rule) else None
+        return function.function if isinstance(function, Formula) else function
 
     def state(self, opt_state: Tree) -> Tree:
         for index in self.path:

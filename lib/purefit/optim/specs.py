@@ -114,7 +114,14 @@ def _from_torch(spec: Any, named_parameters: Mapping[str, Tensor] | None, allow_
             f"the {name} puts other weights into the module for evaluation, in its eval(), so validation and "
             "the result would have the wrong ones. To average weights, use pf.optim.moving_average"
         )
+    if needs_adapter(spec, allow_stepped=allow_stepped):
+        return adapt(named_parameters, **options)
+    return twins.take_over(optimizer, named_parameters)
+
+
+def needs_adapter(spec: OptimizerSpec, *, allow_stepped: bool = False) -> bool:
+    """Whether `spec` holds objects of torch's for which no optimizer of ours can stand in."""
+    if (optimizer := torch_optimizer(spec)) is None:
+        return False
     has_twin = spec is optimizer and twins.has_twin(optimizer)
-    if has_twin and (allow_stepped or not any(map(twins.has_stepped, optimizer.state.values()))):
-        return twins.take_over(optimizer, named_parameters)
-    return adapt(named_parameters, **options)
+    return not has_twin or (not allow_stepped and any(map(twins.has_stepped, optimizer.state.values())))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from purefit._internal import library
 from purefit.compiler.cpu import build, operators
 
 _SOURCE = Path(__file__).with_suffix(".cpp")
@@ -78,8 +79,8 @@ class _Attention(torch.autograd.Function):
 
 _INPUTS = "Tensor queries, Tensor keys, Tensor values, Tensor? mask"
 _SCHEMA, _BACKWARD = f"({_INPUTS}) -> Tensor", f"(Tensor upstream, {_INPUTS}) -> (Tensor, Tensor, Tensor)"
-_forward = operators.define("attention_forward", _SCHEMA, _run_forward, lambda *inputs: _joined(inputs[0]))
-_backward = operators.define("attention_backward", _BACKWARD, _run_backward, _gradients)
+_forward = library.define("attention_forward", _SCHEMA, _run_forward, lambda *inputs: _joined(inputs[0]))
+_backward = library.define("attention_backward", _BACKWARD, _run_backward, _gradients)
 
 
 _apply: Any = _Attention.apply

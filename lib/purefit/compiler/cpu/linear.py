@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from purefit._internal import library
 from purefit.compiler import sizes
 from purefit.compiler.cpu import build, operators
 
@@ -89,8 +90,8 @@ _SCHEMA = "(Tensor x, Tensor weight, Tensor bias) -> Tensor"
 _BACKWARD = (
     "(Tensor upstream, Tensor x, Tensor weight, bool of_x, bool of_params) -> (Tensor, Tensor, Tensor)"
 )
-_forward = operators.define("linear_forward", _SCHEMA, _run_forward, _result)
-_backward = operators.define("linear_backward", _BACKWARD, _run_backward, _gradients)
+_forward = library.define("linear_forward", _SCHEMA, _run_forward, _result)
+_backward = library.define("linear_backward", _BACKWARD, _run_backward, _gradients)
 
 
 _apply: Any = _Linear.apply

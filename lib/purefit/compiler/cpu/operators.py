@@ -26,14 +26,6 @@ def product_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype("cpu") if casts else x.dtype
 
 
-def define(name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
-    """An operator, which a program calls as it does a library. `allocate` gives its results' layouts."""
-    torch.library.define(f"purefit::{name}", schema)
-    torch.library.impl(f"purefit::{name}", "cpu", run)
-    torch.library.register_fake(f"purefit::{name}", allocate)
-    return getattr(torch.ops.purefit, name).default
-
-
 def only_once(backward: Callable[..., Any]) -> Callable[..., Any]:
     """For a kernel's gradient, which has none of its own. The error starts a trace without kernels."""
 

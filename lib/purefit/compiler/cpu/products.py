@@ -8,9 +8,8 @@ import math
 import torch
 from torch import Tensor
 
-from purefit._internal import torch_private
+from purefit._internal import library, torch_private
 from purefit.compiler import sizes
-from purefit.compiler.cpu import operators
 
 ONEDNN_IS_FASTER = (
     torch.backends.mkldnn.is_available()
@@ -63,6 +62,6 @@ def _product_shape(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     return left.new_empty(left.shape[0], right.shape[1])
 
 
-by_onednn = operators.define(
+by_onednn = library.define(
     "product", "(Tensor left, Tensor right, Tensor? bias) -> Tensor", _by_onednn, _product_shape
 )

@@ -24,12 +24,13 @@ _log = logging.getLogger("purefit.compiler")
 
 
 def suits(plan: Plan) -> bool:
-    """A graph cannot wait for a check, and holds no work of the CPU's."""
+    """A graph cannot wait for a check or for other ranks, and holds no work of the CPU's."""
     layouts = [node.meta.get("layout") for node in plan.graph.nodes]
     devices = {one.device for one in layouts if isinstance(one, Layout)}
     assertions = [node.target for node in plan.graph.nodes if graphs.is_assertion(node)]
     waits = graphs.outputs_of(plan.graph).checks or set(assertions) - set(torch_private.device_assertions())
-    return len(devices) == 1 and devices.pop().type == "cuda" and not waits
+    communicates = any(torch.Tag.cudagraph_unsafe in getattr(x.target, "tags", ()) for x in plan.graph.nodes)
+    return len(devices) == 1 and devices.pop().type == "cuda" and not (waits or communicates)
 
 
 class Replayed:
@@ -98,7 +99,7 @@ class Replayed:
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     """In a few launches, since torch joins the copies of tensors that have one dtype."""
-    order = sorted(range(len(targets)), key=lambda index: id(targets[index].dtype))
-    for _, group in itertools.groupby(order, lambda index: targets[index].dtype):
-        indices = list(group)
-        torch_private.copy_all([targets[i] for i in indices], [sources[i] for i in indices])
+    dtypes = [x.dtype for x in targets]
+    for dtype in dict.fromkeys(dtypes):
+        chosen = [one is dtype for one in dtypes]
+        torch_private.copy_all(*(list(itertools.compress(one, chosen)) for one in (targets, sources)))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from purefit import distributed, tree
+from purefit._internal import shards
 from purefit.errors import ConfigError, require_positive
 from purefit.loop.hooks.events import BatchEnd, Event, Hook, Row
 from purefit.tree import Tree
@@ -13,11 +14,11 @@ from purefit.tree import Tree
 
 def layer_statistics(grads: Tree) -> dict[str, Row]:
     """The mean, standard deviation, least and greatest value, mean size and norm of each leaf, by path."""
-    flat = {path: leaf.double() for path, leaf in tree.flatten(grads).items() if leaf.numel()}
+    flat = {path: leaf for path, leaf in tree.flatten(grads).items() if leaf.numel()}
     names = ("mean", "std", "min", "max", "abs_mean", "norm")
     rows = [
         torch.stack([x.mean(), x.std(correction=0), x.min(), x.max(), x.abs().mean(), x.norm()])
-        for x in flat.values()
+        for x in (shards.whole(leaf).double() for leaf in flat.values())
     ]
     return {
         path: dict(zip(names, row, strict=True))
@@ -36,8 +37,8 @@ def gradient_statistics(report: Callable[[int, dict[str, Row]], Any], every: int
                     "gradient statistics need fit's loss or a step from make_train_step; a custom step was "
                     "given without one"
                 )
-            grads = event.gradients()
+            statistics = layer_statistics(event.gradients())  # on every rank, since they may be sharded
             if distributed.is_main():
-                report(event.step, layer_statistics(grads))
+                report(event.step, statistics)
 
     return hook

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from purefit import data, distributed, optim, tree
-from purefit.checkpoint import Checkpoint, run_folder
+from purefit._internal import shards
+from purefit.checkpoint import Checkpoint, run_folder, store
 from purefit.checkpoint.run_folder import Record
 from purefit.data.source import Source
 from purefit.errors import CheckpointError, ConfigError, RunFolderError, WrongTypeError
@@ -59,7 +60,10 @@ class Identity:
     def __init__(self, folder: Path, record: Record, described: dict[str, Any], state: Tree) -> None:
         self._folder, self._record, self._state = folder, record, state
         self._train = json.loads(json.dumps(described | settings(state), default=_as_json))
-        self._environment = run_folder.environment(tree.device(state), distributed.world().size)
+        self._is_sharded = shards.any_in(state)
+        self._environment = run_folder.environment(
+            tree.device(state), distributed.world().size, self._is_sharded
+        )
         self._probe: dict[str, Any] = dict(record.get("probe", {}))
         if self._probe and self._probe.pop("checksum", None) != _digest(self._probe):
             raise RunFolderError(
@@ -151,9 +155,8 @@ class Identity:
                 return []
             if (first := self._probe.get("first_state")) is None:
                 return []
-            found = first_state.changes(
-                first["leaves"], self._state, saved.leaves, alike=self._is_alike(first)
-            )
+            alike = store.once(self._is_sharded)(lambda: self._is_alike(first))
+            found = first_state.changes(first["leaves"], self._state, saved.leaves, alike=alike)
             self.other_weights = found.weights
             if not found.constants:
                 return []
@@ -163,7 +166,8 @@ class Identity:
                 "(if they are drawn at random, seed torch before you build the model)",
             ]
 
-        self._refuse_on_main(find)
+        if reasons := store.on_all_ranks(find, self._is_sharded):
+            raise self.refusal(reasons)
         self.other_weights = distributed.on_main(lambda: self.other_weights)
 
     def _compare_trials(self, step: Step, batch: Any, traded: int | None) -> tuple[bool, float]:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from purefit import random
-from purefit._internal import nested
+from purefit._internal import nested, shards
 
 Sketch: TypeAlias = np.ndarray
 
@@ -31,10 +31,20 @@ def of(array: Any, number: int = 0) -> Sketch:
     """The sketch of a tensor, array or number. Those of a series add up, if each has its own `number`."""
     if not isinstance(array, torch.Tensor):
         array = nested.from_numpy(np.asarray(array, None if hasattr(array, "dtype") else np.float64))
-    x = array.detach().to_dense()
-    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-    total, row = np.zeros(SIZE), number * 1_000_003
-    for chunk in x.reshape(-1).split(_COLUMNS * _ROWS_AT_ONCE):
+    x, skipped = shards.local(array).detach().to_dense(), shards.offset(array)
+    if x.is_complex():
+        x, skipped = torch.view_as_real(x.resolve_conj()), 2 * skipped
+    total = _of_elements(x.reshape(-1), number * 1_000_003 * _COLUMNS + skipped)
+    return shards.sum_over_ranks(torch.from_numpy(total)).numpy() if shards.is_sharded(array) else total
+
+
+def _of_elements(x: torch.Tensor, first: int) -> Sketch:
+    """Of an array that has `x` from the index `first` on, and zeros elsewhere."""
+    total, (row, column) = np.zeros(SIZE), divmod(first, _COLUMNS)
+    if column:
+        total += _of_elements(torch.nn.functional.pad(x[: _COLUMNS - column], (column, 0)), row * _COLUMNS)
+        x, row = x[_COLUMNS - column :], row + 1
+    for chunk in x.split(_COLUMNS * _ROWS_AT_ONCE):
         values = chunk.cpu().double().nan_to_num(0.75, 2.5, -2.5)
         width = max(1, min(len(values), _COLUMNS))
         if len(values) % width:

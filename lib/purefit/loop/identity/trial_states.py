@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from purefit import random, tree
-from purefit._internal import seeding
+from purefit._internal import seeding, shards
 from purefit.optim.lookup import rule_states
 from purefit.step import TrainState
 from purefit.tree import Tree
@@ -95,8 +95,8 @@ def plan(state: Tree) -> dict[str, Kind]:
             kinds[path] = "slot"
         elif leaf.is_complex():
             kinds[path] = "signed"
-        elif role[path] == "params" or not leaf.equal(leaf.round()):
-            kinds[path] = "positive" if (leaf > 0).all() else "signed"
+        elif role[path] == "params" or not shards.holds(lambda x: x.equal(x.round()), leaf):
+            kinds[path] = "positive" if shards.holds(lambda x: (x > 0).all(), leaf) else "signed"
     return kinds
 
 
@@ -114,9 +114,11 @@ def drawn(state: Tree, kinds: dict[str, Kind], *, large: bool = False, nudged: b
             return tree.copy(leaf).requires_grad_(leaf.requires_grad)
         if kinds[path] == "counter":
             return torch.full_like(leaf, _LATE if large else 1).requires_grad_(leaf.requires_grad)
-        values = _values(path, leaf.shape, kinds[path], large, nudged)
+        values = _values(path, leaf, kinds[path], large, nudged)
         # Strides decide which kernel runs, and a compiled step would be compiled again for others.
-        return torch.empty_like(leaf).copy_(values).requires_grad_(leaf.requires_grad)
+        return shards.locally(
+            lambda x: torch.empty_like(x).copy_(values).requires_grad_(x.requires_grad), leaf
+        )
 
     trial = tree.map_with_path(draw, state)
     for one in train_states(trial):
@@ -132,9 +134,11 @@ def _table() -> tuple[np.ndarray, np.ndarray]:
     return random.uniform(keys[0], _PERIOD).numpy(), random.bits(keys[1], _PERIOD).numpy()
 
 
-def _values(path: str, shape: torch.Size, kind: Kind, large: bool, nudged: bool) -> Tensor:
-    count = shape.numel()
-    indices = (np.arange(min(count, _PERIOD)) + seeding.derive(path) % _PERIOD) % _PERIOD
+def _values(path: str, leaf: Tensor, kind: Kind, large: bool, nudged: bool) -> Tensor:
+    """Of a sharded leaf, those of this rank's rows."""
+    shape, count, own = leaf.shape, leaf.numel(), shards.local(leaf).shape
+    first = (seeding.derive(path) + shards.offset(leaf)) % _PERIOD
+    indices = (np.arange(min(own.numel(), _PERIOD)) + first) % _PERIOD
     unit, bits = (column[indices] for column in _table())
     if kind == "slot":
         low, high = _SLOT_SCALE, 2 * _SLOT_SCALE
@@ -150,4 +154,4 @@ def _values(path: str, shape: torch.Size, kind: Kind, large: bool, nudged: bool)
     tie = np.where(bits & 1, 1 << 15, 1 << 12).astype(np.int32)
     offset = np.where(nudged & (bits & 2 != 0), -1, 1).astype(np.int32)
     values = (((values.view(np.int32) & -2 * tie) | tie) + offset).view(np.float32)
-    return torch.from_numpy(np.resize(values, count)).view(shape)
+    return torch.from_numpy(np.resize(values, own.numel())).view(own)

@@ -1,0 +1,43 @@
+"""The process groups of a job. The first use of each is a collective, so all ranks must reach it together."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import distributed
+
+
+@functools.cache
+def _on_cpu(purpose: str, default_group: Any) -> Any:
+    return distributed.new_group(backend="gloo")
+
+
+def hosts() -> Any:
+    """A group on the CPU, so that hosts can agree without waiting for their GPUs."""
+    return _on_cpu("hosts", distributed.group.WORLD)
+
+
+def signals() -> Any:
+    """Another, for short messages that must not queue behind the tensors that the hosts are sending."""
+    return _on_cpu("signals", distributed.group.WORLD)
+
+
+def for_device(device: torch.device) -> Any:
+    """The group that can send its tensors. One that the user has set up with NCCL takes none of the CPU's."""
+    return hosts() if device.type == "cpu" else distributed.group.WORLD
+
+
+def mesh(device: torch.device) -> Any:
+    """All ranks in a row, as `DTensor` takes them."""
+    return _mesh(for_device(device), device.type)
+
+
+@functools.cache
+def _mesh(group: Any, device_type: str) -> Any:
+    return distributed.device_mesh.DeviceMesh.from_group(group, device_type)
+
+
+def forget() -> None:
+    """Let go of the groups, before they are destroyed."""
+    _on_cpu.cache_clear()
+    _mesh.cache_clear()
