@@ -1,16 +1,21 @@
 """Users' own models on a GPU, beside an ordinary loop and beside eager code."""
 
 import dataclasses
+from contextlib import contextmanager
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 import purefit as pf
 from purefit._internal import memory
-from tests.helpers import assert_close, assert_identical, fold
+from purefit.nn.attention_dropout import launching
+from tests.compiler.cuda import cases
+from tests.helpers import assert_close, assert_identical, fold, with_gradients
+from tests.module import attention_cases
 from tests.module import test_zoo as zoo
 from tests.module.common import Net, build, normal, ordinary_loop, training, values
 
@@ -20,6 +25,34 @@ STEPS = 4  # the first compiles, the second captures a CUDA graph, and the other
 
 def on_gpu(tree):
     return pf.tree.to_device(tree, "cuda")
+
+
+def peak_bytes(fn):
+    """The most memory that a call takes, beside what was taken before it."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    fn()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def differentiated(fn, inputs):
+    return with_gradients(lambda *inputs: fn(*inputs).cpu(), inputs)
+
+
+def events_of(fn):
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as recorded:
+        fn()
+        torch.cuda.synchronize()
+    return recorded.events()
+
+
+@contextmanager
+def refusing_waits():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("name", ["cnn", "padded", "lstm", "gru", "buffered", "tied", "partly_fixed"])
@@ -155,3 +188,92 @@ def test_a_fit_of_arrays_on_the_gpu_resumes_to_the_bit(compile, tmp_path):
     assert_identical(fit(3, tmp_path).state, (whole := fit(3)).state)
     assert whole.compiled == compile
     assert pf.predict(whole.model, data[0]).shape == (32, 3)
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_step_neither_copies_frozen_weights_nor_waits(donate):
+    net, batch = cases.partly_frozen("cuda")
+    step, state = training(net)
+    jitted = pf.jit(step, donate=donate)
+    state = fold(jitted, state, [batch] * STEPS)
+    with refusing_waits():
+        assert peak_bytes(lambda: jitted(state, batch)) < net[0].weight.nbytes
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_translation_update_has_few_launches_outside_its_graphs(precision):
+    step, first, batch = cases.translation("cuda", precision)
+    jitted = pf.jit(step, donate=True, dynamic=False)
+    tolerance = 0.05 if precision == "bf16" else 1e-4
+    expected = step(pf.tree.to_device(first, "cpu"), pf.tree.to_device(batch, "cpu"))[1]
+    assert_close(pf.tree.to_device(jitted(first, batch)[1], "cpu"), expected, tolerance)
+    state = fold(jitted, first, [batch] * 4 * STEPS)
+    names = [event.name for event in events_of(lambda: jitted(state, batch))]
+    assert names.count("cudaGraphLaunch") >= 7
+    launches = [name for name in names if "LaunchKernel" in name or name.startswith("cudaMemcpy")]
+    assert len(launches) - len(pf.tree.leaves(first.params)) <= 40
+
+
+def test_the_moving_average_of_a_leaf_is_one_launch():
+    def kernels(leaves):
+        optimizer, params = pf.optim.moving_average(), [normal(1000).cuda() for _ in range(leaves)]
+        arguments = pf.tree.copy(params), optimizer.init(params), params
+        average = pf.jit(lambda *arguments: optimizer.update(*arguments)[1])
+        for _ in range(STEPS):
+            average(*arguments)
+        events = events_of(lambda: average(*arguments))
+        return sum(x.device_type.name == "CUDA" and x.name.startswith("triton") for x in events)
+
+    assert kernels(5) - kernels(2) == 3
+
+
+@pytest.mark.filterwarnings("error:attention with dropout")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
+@pytest.mark.parametrize("name", attention_cases.CASES)
+def test_attention_with_dropout_has_the_masks_of_the_cpu(name, dtype, tolerance):
+    case = attention_cases.CASES[name]
+    attend, inputs = attention_cases.prepared(case, dtype, "cuda")
+    assert_identical(found := differentiated(attend, inputs), differentiated(attend, inputs))
+    expected = with_gradients(*attention_cases.prepared(case, torch.float32))
+    assert_close(pf.tree.cast(pf.tree.to_device(found, "cpu"), torch.float32), expected, tolerance)
+
+
+@pytest.mark.parametrize("dropout", [False, True])
+def test_attention_takes_less_memory_than_its_scores(dropout):
+    if dropout and not launching.runs_on(torch.device("cuda")):
+        pytest.skip("needs Triton, and Ampere or newer")
+    case = attention_cases.Case(4096, 4096, 8, (32, 32), options={"is_causal": True})
+    attend, inputs = attention_cases.prepared(case, torch.bfloat16, "cuda")
+    mask = torch.ones(1, 4096, dtype=torch.bool, device="cuda")
+    attend = attend if dropout else lambda *inputs: pf.nn.attend(*inputs, mask)
+    scores_bytes = 2 * 8 * 4096**2 * 2
+    assert peak_bytes(lambda: differentiated(attend, inputs)) < scores_bytes / 2
+
+
+@pytest.mark.filterwarnings("error:attention with dropout")
+@pytest.mark.parametrize("recompute", [lambda fn: fn, pf.remat], ids=["stored", "remat"])
+def test_a_replayed_step_draws_the_attention_masks_of_its_own_key(recompute):
+    layer = build(lambda: nn.TransformerEncoderLayer(32, 2, 32, dropout=0.25, batch_first=True)).float()
+    step, state = training(net := Net(lambda self, x: recompute(self.layer)(x), layer=layer))
+    batches = [(normal(2, 70, 32).float(), normal(2, 70, 32, seed=1).float())] * STEPS
+    expected = on_gpu(fold(step, state, batches))
+    (step, state), batches = training(net.cuda()), on_gpu(batches)
+    jitted = pf.jit(step, donate=True)
+    assert_close(compiled := fold(jitted, state, batches), expected, 1e-4)
+    assert_identical(fold(jitted, state, batches), compiled)
+    with refusing_waits():
+        jitted(compiled, batches[0])
+
+
+@pytest.mark.parametrize("by_layer", [True, False])
+def test_a_uniform_draw_has_the_bits_of_the_cpu(by_layer):
+    def draw(key):
+        return pf.random.uniform(key, 10_000, -0.3, 0.9)
+
+    assert_identical(pf.jit(draw, by_layer=by_layer)(pf.random.key(0, "cuda")).cpu(), draw(pf.random.key(0)))
+
+
+def test_one_program_takes_any_length():
+    step, state = training(build(lambda: nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 3))).cuda())
+    batches = on_gpu([(normal(rows, 3), normal(rows, 3, seed=1)) for rows in (4, 7, 5, 9)])
+    assert_close(fold(pf.jit(step, dynamic=True), state, batches), fold(step, state, batches), 1e-9)

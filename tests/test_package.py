@@ -1,10 +1,13 @@
 """purefit runs without its extras, and without being installed at all."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+
+import pytest
 
 import purefit as pf
 from purefit.version import VERSION
@@ -57,6 +60,23 @@ def test_every_module_imports_and_fit_runs_without_the_extras(tmp_path):
     assert done.stdout.splitlines() == [
         f"this needs purefit's {extra!r} extra: pip install {package}" for extra, package in needs
     ]
+
+
+ON_ANOTHER_SYSTEM = """
+import sys
+
+sys.platform = sys.argv[1]
+try:
+    import purefit
+except ImportError as error:
+    print(error, "torch" in sys.modules)
+"""
+
+
+@pytest.mark.parametrize(("system", "works"), [("linux", True), ("darwin", True), ("win32", False)])
+def test_another_operating_system_is_refused_at_once(system, works):
+    said = subprocess.check_output([sys.executable, "-c", ON_ANOTHER_SYSTEM, system], text=True)
+    assert said == "" if works else re.fullmatch(r".*Linux and macOS.*'win32'.*WSL 2 False\n", said)
 
 
 NOT_INSTALLED = """

@@ -86,6 +86,7 @@ def draws(one):
     return (
         bits(left, (5, 37)),
         uniform(right, 1001),
+        uniform(left, 1001, -0.3, 0.9),
         dropout(right, torch.ones(3, 50, device=one.device), 0.5),
     )
 

@@ -8,6 +8,19 @@ from types import ModuleType
 
 import lazy_loader
 
+from purefit.errors import PurefitError
+
+
+class _UnsupportedSystemError(PurefitError, ImportError):
+    """It has no public name, since nothing can be imported where it is raised."""
+
+
+if sys.platform not in ("linux", "darwin"):
+    raise _UnsupportedSystemError(
+        f"purefit runs on Linux and macOS, and this system is {sys.platform!r}. It needs POSIX to keep "
+        "checkpoints whole through a crash, and to compile. On Windows, install it under WSL 2"
+    )
+
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 

@@ -43,9 +43,29 @@ class Flat(NamedTuple):
         leaves = [*tensors, *reversed(self.values)]
         return self.structure.unflatten(map(leaves.__getitem__, self.indices))
 
+    def first_argument(self) -> tuple[optree.PyTreeSpec, int]:
+        """Of `(args, kwargs)`: the structure of `args[0]`, and how many of the first tensors are its."""
+        structure = self.structure.child(0).child(0)
+        return structure, max((-1, *self.indices[: structure.num_leaves])) + 1
+
     def signature(self) -> tuple[Any, ...]:
         """What a program is specific to, apart from Python values."""
         return self.structure, self.indices, *map(signature, self.tensors), *settings()
+
+
+class Call:
+    """The arguments of one call. A large state takes long to flatten, so that is done only once."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs, self.fault = args, kwargs, ""
+        self.flat: Flat | None = None
+        try:
+            self.flat = flatten((args, kwargs))
+        except (RecursionError, TypeError) as error:
+            self.fault = str(error)
+
+    def with_state(self, state: Any) -> "Call":
+        return Call((state, *self.args[1:]), self.kwargs)
 
 
 def is_dense(x: Tensor) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from purefit._internal import torch_private
 from purefit._internal.reads import PLAIN
 from purefit.compiler import arguments, graphs, rules, sizes, varying
-from purefit.compiler.arguments import Flat
+from purefit.compiler.arguments import Call, Flat
 from purefit.compiler.cpu import libraries, substitutes, tiling
 from purefit.compiler.cpu import rules as cpu_rules
 from purefit.compiler.executable import Executable
@@ -86,30 +86,23 @@ class Dispatcher:
     _wasted_traces: int = 0
 
     def __call__(
-        self,
-        args: Any,
-        kwargs: Any,
-        account: Account,
-        run: Callable[[Executable, Flat], Any],
-        calls: int = 1,
+        self, call: Call, account: Account, run: Callable[[Executable, Flat], Any], calls: int = 1
     ) -> Any:
         """`run` of the right executable, or an `Eager`."""
-        result = self._run(args, kwargs, account, run)
+        result = self._run(call, account, run)
         if isinstance(result, Eager) and result.cannot_build:
             account.cannot_compile(str(result.obstacle))
         if not isinstance(result, Eager) or result.obstacle:
             account.ran(result.obstacle if isinstance(result, Eager) else None, calls)
         return result
 
-    def _run(self, args: Any, kwargs: Any, account: Account, run: Callable[[Executable, Flat], Any]) -> Any:
+    def _run(self, call: Call, account: Account, run: Callable[[Executable, Flat], Any]) -> Any:
         if cause := account.abandoned():
             return Eager(cause)
         if len(self._obstacles) >= _FEW_SHAPES and not self._compiled_shapes:  # each try would cost a trace
             return self._obstacles[0]
-        try:
-            given = arguments.flatten((args, kwargs))
-        except (RecursionError, TypeError) as error:
-            return Eager(f"its arguments cannot be taken apart: {error}")
+        if (given := call.flat) is None:
+            return Eager(f"its arguments cannot be taken apart: {call.fault}")
         if (shape := self._shape(given)).eager is not None:
             return shape.eager
 
@@ -222,9 +215,7 @@ class Dispatcher:
             shape.eager = None if shape.eager is eager else shape.eager
 
     def _donated(self, given: Flat) -> int:
-        if not self.donates:
-            return 0
-        return len(arguments.flatten(given.rebuild(given.tensors)[0][0]).tensors)
+        return given.first_argument()[1] if self.donates else 0
 
     def trace(self, given: Flat, axes: Mapping[int, Any] | None = None) -> Program:
         """With symbols for `axes`, by default those that vary. If code cannot take those, with none."""

@@ -5,7 +5,9 @@ raises on every use. Any other leaf is copied first, and keeps its values.
 """
 
 import functools
-from collections.abc import Callable
+import itertools
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import optree
@@ -13,9 +15,10 @@ import torch
 from torch import Tensor
 
 from purefit import tree
-from purefit._internal import memory, torch_private
+from purefit._internal import memory, shards, torch_private
 from purefit.compiler import arguments
-from purefit.errors import ConfigError, DonatedError
+from purefit.compiler.arguments import Call
+from purefit.errors import ConfigError, DonatedError, WrongTypeError
 from purefit.tree import Tree
 
 _REUSABLE = "_purefit_reusable"
@@ -88,49 +91,101 @@ def _separator(state: Tree) -> Callable[[Any], Any]:
     return lambda x: x.clone() if shares(x) else x
 
 
-def apart_from(state: Tree, others: Tree) -> Tree:
-    """`others`, with copies of any views of `state`. A program recognises its tensors, but no views."""
+def apart_from_state(call: Call) -> Call:
+    """`call`, with copies of any views of its state. A program recognises its tensors, but no views."""
+    state, *others = call.args
+    if call.flat is not None and _is_apart(call.flat):
+        return call
     own, separate = set(map(id, tree.leaves(state))), _separator(state)
-    return tree.map(lambda x: x if id(x) in own else separate(x), others)
+    return Call((state, *tree.map(lambda x: x if id(x) in own else separate(x), others)), call.kwargs)
 
 
-def call_donating(overwrite: Callable[..., Any], state: Tree, /, *args: Any, **kwargs: Any) -> Any:
+def _is_apart(given: arguments.Flat) -> bool:
+    if not {torch.strided}.issuperset(map(operator.attrgetter("layout"), given.tensors)):
+        return False
+    count, storages = given.first_argument()[1], list(map(Tensor.untyped_storage, given.tensors))
+    return set(storages[:count]).isdisjoint(storages[count:])
+
+
+def call_donating(overwrite: Callable[[Call], Any], call: Call) -> Any:
     """Call a function that `in_place` made, and return what the original function would have."""
-    given, structure = optree.tree_flatten(state)
-    writes: dict[int, int] = {}  # by the id of each tensor that may be overwritten
-    working = [_claim(leaf, writes) if isinstance(leaf, Tensor) else leaf for leaf in given]
-    tensors = [leaf for leaf in working if isinstance(leaf, Tensor)]
+    if not call.args:
+        raise WrongTypeError("with donate=True, pass the state as the first argument, and not by name")
+    if found := _as_returned(call):
+        structure, tensors = found
+        leaves: list[Any] = tensors
+    else:
+        leaves, structure = optree.tree_flatten(call.args[0])
+        if shards.any_in(leaves):
+            return _donating_rows(overwrite, call)
+        claimed = set[int]()
+        leaves = [_claim(leaf, claimed) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        call = call.with_state(structure.unflatten(leaves))
+    writes = torch_private.write_counts(tensors)
     try:
-        rest = overwrite(structure.unflatten(working), *args, **kwargs)
-    except BaseException:
-        for leaf in tensors:  # a call that failed before it wrote has cost nothing
-            if torch_private.write_count(leaf) != writes[id(leaf)]:
-                _retire(leaf)
+        rest = overwrite(call)
+    except BaseException:  # a call that failed before it wrote has cost nothing
+        _retire(itertools.compress(tensors, map(operator.ne, writes, torch_private.write_counts(tensors))))
         raise
-    new_state = structure.unflatten([_reissue(x) if isinstance(x, Tensor) else x for x in working])
-    for leaf in tensors:
-        _retire(leaf)
+    new_state = structure.unflatten(_reissued(leaves))
+    _retire(tensors)
     return new_state if rest is None else (new_state, *rest)
 
 
-def _claim(leaf: Tensor, writes: dict[int, int]) -> Tensor:
+def _as_returned(call: Call) -> tuple[optree.PyTreeSpec, list[Tensor]] | None:
+    """The state's structure and leaves, if `_claim` would keep them all, as it does from the second step on.
+
+    A small step on a GPU waits for this, so it has no loop in Python.
+    """
+    if call.flat is None:
+        return None
+    structure, count = call.flat.first_argument()
+    tensors = call.flat.tensors[:count]
+    are_ours = {Tensor}.issuperset(map(type, tensors)) and all(
+        map(hasattr, tensors, itertools.repeat(_REUSABLE))
+    )
+    is_whole = count == structure.num_leaves and are_ours and torch_private.are_sole_owners(tensors)
+    return (structure, tensors) if is_whole else None
+
+
+def _donating_rows(overwrite: Callable[[Call], Any], call: Call) -> Any:
+    """Of a sharded leaf, this rank's rows are donated."""
+    state = call.args[0]
+
+    def on_rows(rows: Call) -> tuple[Any]:
+        return (overwrite(call.with_state(shards.with_locals(state, rows.args[0]))),)
+
+    rows, rest = call_donating(on_rows, Call((shards.to_locals(state),), {}))
+    new_state = shards.with_locals(state, rows)
+    return new_state if rest is None else (new_state, *rest)
+
+
+def _claim(leaf: Tensor, claimed: set[int]) -> Tensor:
     if isinstance(leaf, _Donated):
         raise DonatedError(_USED_AFTER_DONATION)
-    if not hasattr(leaf, _REUSABLE) or id(leaf) in writes or not torch_private.is_sole_owner(leaf):
+    if not hasattr(leaf, _REUSABLE) or id(leaf) in claimed or not torch_private.are_sole_owners([leaf]):
         leaf = memory.clone(leaf.detach())
-    writes[id(leaf)] = torch_private.write_count(leaf)
+    claimed.add(id(leaf))
     return leaf
 
 
-def _reissue(leaf: Tensor) -> Tensor:
-    fresh = leaf.detach()
-    setattr(fresh, _REUSABLE, True)
+def _reissued(leaves: list[Any]) -> list[Any]:
+    fresh = []
+    for leaf in leaves:
+        if isinstance(leaf, Tensor):
+            leaf = leaf.detach()
+            setattr(leaf, _REUSABLE, True)
+        fresh.append(leaf)
     return fresh
 
 
-def _retire(leaf: Tensor) -> None:
-    leaf.data = _empty(leaf.dtype, leaf.device)  # lets go of the memory, so its new tensor is the sole owner
-    leaf.__class__ = _Donated
+def _retire(tensors: Iterable[Tensor]) -> None:
+    for leaf in tensors:
+        leaf.data = _empty(
+            leaf.dtype, leaf.device
+        )  # lets go of the memory, so its new tensor is the sole owner
+        leaf.__class__ = _Donated
 
 
 @functools.cache

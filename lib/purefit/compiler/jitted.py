@@ -1,6 +1,7 @@
 """`pf.jit` and `pf.trace`."""
 
 import functools
+import operator
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -10,6 +11,7 @@ import torch
 
 from purefit._internal import autograd, interception, nested, torch_private
 from purefit.compiler import arguments, donation, outcomes, scanning
+from purefit.compiler.arguments import Call
 from purefit.compiler.cpu import libraries
 from purefit.compiler.determinism import deterministic_kernels
 from purefit.compiler.dispatch import Dispatcher, Eager
@@ -17,13 +19,14 @@ from purefit.compiler.fakes import UntraceableError
 from purefit.compiler.lowering import Options
 from purefit.compiler.program import Program
 from purefit.errors import ConfigError, EagerWarning, TransformError
-from purefit.step import TrainStep
+from purefit.step import TrainState, TrainStep
 from purefit.tree import Tree
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _MOST_PARTS = 64  # more come from functions that are made anew in each call
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 def jit(
@@ -113,15 +116,15 @@ class Jitted:
             return self.fn(*args, **kwargs)
         with self.kernels():
             if self.donates:
-                return donation.call_donating(
-                    lambda *args, **kwargs: self._run(self._main, args, kwargs), *args, **kwargs
-                )
-            return self._run(self._main, args, kwargs)
+                return donation.call_donating(functools.partial(self._run, self._main), Call(args, kwargs))
+            return self._run(self._main, Call(args, kwargs))
 
     def overwrite(self, state: Tree, *args: Any) -> Any:
         """What a donating function gives beside its state, for a caller who alone holds that state."""
         with self.kernels():
-            return self._run(self._main, (state, *args), {}) if _may_compile() else self.whole(state, *args)
+            if not _may_compile():
+                return self.whole(state, *args)
+            return self._run(self._main, Call((state, *args), {}))
 
     def scan(self, state: Tree, batches: Any) -> tuple[Tree, Any]:
         """See `pf.scan`."""
@@ -134,7 +137,7 @@ class Jitted:
     def _scan(self, dispatcher: Dispatcher, step: Any, state: Tree, batches: Any) -> tuple[Tree, Any]:
         if self.options.generates_code and scanning.is_small(state, batches):
             account, run = self._account(dispatcher), functools.partial(scanning.on_tape, batches=batches)
-            result = dispatcher((state, scanning.row(batches, 0)), {}, account, run, calls=0)
+            result = dispatcher(Call((state, scanning.row(batches, 0)), {}), account, run, calls=0)
             if result is not None and not isinstance(result, Eager):
                 account.ran(None, nested.row_counts(batches)[0])
                 return result
@@ -143,18 +146,18 @@ class Jitted:
     def _account(self, dispatcher: Dispatcher) -> outcomes.Account:
         return (outcomes.listening() or self._outcomes).account(self, self._name, dispatcher.name)
 
-    def _run(self, dispatcher: Dispatcher, args: Any, kwargs: Any) -> Any:
-        result = dispatcher(args, kwargs, self._account(dispatcher), _call)
+    def _run(self, dispatcher: Dispatcher, call: Call) -> Any:
+        result = dispatcher(call, self._account(dispatcher), _call)
         if not isinstance(result, Eager):
             return result
         # A step reads its state for the last time in the update, which may therefore write over it.
         is_whole = dispatcher is self._main
         is_step = isinstance(getattr(self.fn, "__self__", self.fn), TrainStep)
-        spent = args[0] if is_whole and self.donates and is_step else None
+        spent = call.args[0] if is_whole and self.donates and is_step else None
         has_parts = is_whole or result.obstacle is None
         try:
             with interception.intercepted_by(_Parts(self, spent) if has_parts else None):
-                value = dispatcher.fn(*args, **kwargs)  # a mistake in the function now raises its own error
+                value = dispatcher.fn(*call.args, **call.kwargs)  # a mistake in it now raises its own error
         except Exception:
             dispatcher.forget(result)
             raise
@@ -172,15 +175,15 @@ class Jitted:
             self._parts[fn, donates] = Dispatcher(whole, name, self.options, self._known, donates)
         return self._parts[fn, donates]
 
-    def call_part(self, fn: Callable[..., Any], args: Any, kwargs: Any, *, consumes: bool) -> Any:
-        if not consumes:
-            return self._run(self._part(fn, donates=False), args, kwargs)
-        state, others = args[0], donation.apart_from(args[0], args[1:])
-        return state, *self._run(self._part(fn, donates=True), (state, *others), kwargs)
+    def call_part(self, fn: Callable[..., Any], call: Call, *, consumes: bool) -> Any:
+        # Autograd may have kept the old values for a gradient through the caller.
+        if not consumes or call.flat is None or any(map(_requires_grad, call.flat.tensors)):
+            return self._run(self._part(fn, donates=False), call)
+        return call.args[0], *self._run(self._part(fn, donates=True), donation.apart_from_state(call))
 
     def scan_part(self, step: Callable[..., Any], state: Tree, batches: Any) -> tuple[Tree, Any]:
         dispatcher = self._part(step, donates=False)
-        return self._scan(dispatcher, lambda *args: self._run(dispatcher, args, {}), state, batches)
+        return self._scan(dispatcher, lambda *args: self._run(dispatcher, Call(args, {})), state, batches)
 
 
 class _Parts:
@@ -194,13 +197,15 @@ class _Parts:
             return fn(*args, **kwargs)
         if fn is interception.call_part.__wrapped__:  # type: ignore[attr-defined]
             part, given, named = args
-            consumes = kwargs.get("consumes", False) or (self._spent is not None and given[0] is self._spent)
-            # Autograd may have kept the old values for a gradient through the caller.
-            followed = consumes and any(x.requires_grad for x in arguments.flatten(given).tensors)
-            return self._jitted.call_part(part, given, named, consumes=consumes and not followed)
+            consumes = kwargs.get("consumes", False) or self._is_spent(given[0])
+            return self._jitted.call_part(part, Call(given, named), consumes=consumes)
         if fn is scanning.scan_part.__wrapped__:  # type: ignore[attr-defined]
             return self._jitted.scan_part(*args)
         return fn(*args, **kwargs)
+
+    def _is_spent(self, state: Any) -> bool:
+        """A sharded state comes as another tree, of this rank's rows, with the same `step`."""
+        return self._spent is not None and isinstance(state, TrainState) and state.step is self._spent.step
 
 
 def _name_of(fn: Callable[..., Any]) -> str:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from purefit.compiler import donation
+from purefit.compiler.arguments import Call
 from purefit.compiler.dispatch import Dispatcher, Eager
 from purefit.compiler.lowering import Options
 from purefit.compiler.outcomes import Outcomes
@@ -27,7 +28,7 @@ class Overwriting:
     def __call__(self, state: Tree, *args: Any) -> tuple[Any, ...]:
         with suppress(RecompileError):
             rest = self._dispatcher(
-                (state, *args), {}, self._account, lambda code, given: code(given.tensors)
+                Call((state, *args), {}), self._account, lambda code, given: code(given.tensors)
             )
             if not isinstance(rest, Eager):
                 return state, *rest

@@ -37,9 +37,10 @@ class Rewriter(Recorder):
     def require(self, condition: Tensor) -> None:
         """If this one boolean is false, the function runs eagerly, and so raises its own error.
 
-        A GPU asserts it on the device, as ATen does there, so that the host need not wait.
+        A GPU asserts it on the device, as ATen does there, so that the host need not wait. So does the meta
+        device, which has no value to give.
         """
-        if condition.is_cuda:
+        if condition.is_cuda or condition.is_meta:
             self.add(torch_private.device_assertions()[0], (condition, "an index is out of range"), {}, None)
         else:
             self.checks.append(self.node(condition))

@@ -20,7 +20,7 @@ from purefit._internal.deferred import Deferred
 from purefit._internal.snapshot import Snapshot
 from purefit.compiler import effects, graphs
 from purefit.compiler.fakes import Fakes, UntraceableError, require_plain
-from purefit.compiler.generators import TracedGenerator
+from purefit.compiler.generators import TracedGenerator, generator_of
 from purefit.compiler.layouts import Layout
 from purefit.compiler.recorder import Recorder, arguments_of, map_tensors, tensors_in
 
@@ -97,6 +97,7 @@ class Tracer(Recorder):
         return self._stand_ins[id(source)]
 
     def _generator(self, device: torch.device) -> TracedGenerator:
+        device = _device_of(generator_of(device))  # the meta device has none of its own
         if device not in self.generators:
             self.generators[device] = TracedGenerator(self, device, self.capture)
         return self.generators[device]

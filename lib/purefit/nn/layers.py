@@ -28,6 +28,14 @@ def linear(params: Params, x: Tensor) -> Tensor:
     return functional.linear(x, params["weight"], params["bias"])
 
 
+def product_dtype(x: Tensor) -> torch.dtype:
+    """That in which a matrix product would take `x`."""
+    kind = x.device.type
+    casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    is_narrowed = casts and x.is_floating_point() and x.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if is_narrowed else x.dtype
+
+
 def init_layer_norm(width: int, device: torch.device | None = None) -> Params:
     return {"weight": torch.ones(width, device=device), "bias": torch.zeros(width, device=device)}
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from purefit._internal.interception import is_free_to_read
+from purefit._internal.interception import call_part, is_free_to_read
 from purefit.errors import ConfigError, WrongTypeError
 
 Key: TypeAlias = Tensor
@@ -89,6 +89,13 @@ def split(key: Key, count: int = 2) -> Tensor:
     if is_free_to_read(key) and 0 < count <= _FEW_KEYS:
         base = _mix_number(int(key) ^ _SPLIT_SALT)
         return key.new_tensor([_mix_number(base ^ number) for number in range(count)])
+    if not key.is_cpu and 0 < count <= _FEW_KEYS:
+        # Where a jitted step's loop stays in Python, this is one program in the place of 25 launches.
+        return call_part(_split, (key, _FEW_KEYS), {})[:count]
+    return _split(key, count)
+
+
+def _split(key: Key, count: int) -> Tensor:
     return _mix(_mix(key ^ _SPLIT_SALT) ^ torch.arange(count, device=key.device))
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from purefit.compiler.cpu import build
+from purefit.nn.layers import product_dtype
 
 HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
@@ -18,12 +19,6 @@ def can_run(source: Path, *operands: Tensor) -> bool:
     dtype = product_dtype(operands[0])
     alike = all(x.layout == torch.strided and x.numel() > 0 and product_dtype(x) == dtype for x in operands)
     return alike and all(x.is_cpu for x in operands) and build.has_kernels(source, dtype)
-
-
-def product_dtype(x: Tensor) -> torch.dtype:
-    """That in which a matrix product would take `x`."""
-    casts = torch.is_autocast_enabled("cpu") and x.is_floating_point() and x.dtype != torch.float64
-    return torch.get_autocast_dtype("cpu") if casts else x.dtype
 
 
 def only_once(backward: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,7 +18,11 @@ from purefit.compiler.lowering import Plan
 
 Run = Callable[[list[Tensor]], list[Tensor]]
 
-_MOST_CAPTURES = 4  # the last one gives every input a buffer, so that no more are needed
+_DEVICE_TYPE = "cuda"
+# The last one gives every input a buffer, frozen weights too, so that no more are needed. Inputs that are
+# allocated anew in each step begin to move at different steps, and must not use them up.
+_MOST_CAPTURES = 16
+_SETTLING = 32  # calls for which an input must stay at one address, to be used there again
 _ALIGNMENT = 256  # bytes; cuBLAS picks its kernel, and so its rounding, by the operands' alignment
 _log = logging.getLogger("purefit.compiler")
 
@@ -30,7 +34,7 @@ def suits(plan: Plan) -> bool:
     assertions = [node.target for node in plan.graph.nodes if graphs.is_assertion(node)]
     waits = graphs.outputs_of(plan.graph).checks or set(assertions) - set(torch_private.device_assertions())
     communicates = any(torch.Tag.cudagraph_unsafe in getattr(x.target, "tags", ()) for x in plan.graph.nodes)
-    return len(devices) == 1 and devices.pop().type == "cuda" and not (waits or communicates)
+    return len(devices) == 1 and devices.pop().type == _DEVICE_TYPE and not (waits or communicates)
 
 
 class Replayed:
@@ -40,11 +44,15 @@ class Replayed:
         self._run, self._written = run, written
         self._buffers: dict[int, Tensor] = {}
         self._addresses: dict[int, int] | None = None  # of the inputs that have no buffer
+        self._resting: dict[int, int] = {}  # those of the others that have kept them since the last change
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._captures = 0
+        self._captures = self._calls_since_change = 0
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
-        is_first, has_moved = self._addresses is None, self._give_buffers(inputs)
+        is_first, has_moved = (
+            self._addresses is None,
+            self._give_buffers(inputs) or self._take_buffers(inputs),
+        )
         _copy(list(self._buffers.values()), [inputs[index] for index in self._buffers])
         if not is_first and (has_moved or not self._captures):  # the first call loads the kernels
             self._capture(inputs)
@@ -73,7 +81,24 @@ class Replayed:
             if moves and (like := Layout.of(inputs[index])).nbytes >= like.numel * like.dtype.itemsize:
                 self._buffers[index] = like.empty()
                 del now[index]
-        self._addresses = now
+        self._addresses, self._calls_since_change = now, 0
+        self._resting = {i: at for i in self._buffers if not (at := inputs[i].data_ptr()) % _ALIGNMENT}
+        return True
+
+    def _take_buffers(self, inputs: list[Tensor]) -> bool:
+        """From the inputs that have settled. Gives whether there are any.
+
+        A state moves when a run begins after its trial steps. It must not exist twice from then on.
+        """
+        self._calls_since_change += 1
+        self._resting = {i: at for i, at in self._resting.items() if inputs[i].data_ptr() == at}
+        if self._calls_since_change < _SETTLING or not self._resting:
+            return False
+        settled, self._resting = self._resting, {}
+        if self._addresses is None or self._captures >= _MOST_CAPTURES // 2:
+            return False
+        self._addresses |= settled
+        self._buffers = {index: x for index, x in self._buffers.items() if index not in settled}
         return True
 
     def _indexed_results(self, inputs: list[Tensor]) -> list[int | Tensor]:

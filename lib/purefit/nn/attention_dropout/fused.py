@@ -9,6 +9,7 @@ from torch import Tensor
 from purefit._internal import torch_private
 from purefit.nn.attention_dropout import explicit
 from purefit.nn.attention_dropout.explicit import Attention
+from purefit.nn.layers import product_dtype
 
 _CALL = "Tensor queries, Tensor keys, Tensor values, Tensor? mask, Tensor dropout_key, float rate, "
 _CALL += "bool is_causal, float scale"
@@ -20,7 +21,9 @@ def takes(call: Attention) -> bool:
     if q.is_cpu or torch_private.inside_transform() or not q.ndim == k.ndim == v.ndim == 4:
         return False
     fits = k.shape == (*q.shape[:2], v.shape[2], q.shape[3]) and v.shape[:2] == q.shape[:2]
-    alike = all(x.device == q.device and x.numel() > 0 and _dtype(x) == _dtype(q) for x in (q, k, v))
+    alike = all(
+        x.device == q.device and x.numel() > 0 and product_dtype(x) == product_dtype(q) for x in (q, k, v)
+    )
     if mask is not None:
         lengths = zip(mask.shape[::-1], (k.shape[2], *q.shape[2::-1]), strict=False)
         fits = fits and mask.ndim <= 4 and all(own in (1, full) for own, full in lengths)
@@ -29,14 +32,7 @@ def takes(call: Attention) -> bool:
 
 
 def attend(call: Attention) -> Tensor:
-    return _apply(*(x.to(_dtype(x)) for x in call[:3]), *call[3:])
-
-
-def _dtype(x: Tensor) -> torch.dtype:
-    """That in which a matrix product would take `x`."""
-    kind = x.device.type
-    casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if casts and x.dtype is not torch.float64 else x.dtype
+    return _apply(*(x.to(product_dtype(x)) for x in call[:3]), *call[3:])
 
 
 class _Fused(torch.autograd.Function):
