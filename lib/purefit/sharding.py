@@ -43,8 +43,8 @@ def shard(
         seed: Decides what those draw.
     """
     module = source if isinstance(source, nn.Module) else None
-    model = source if module is None else functional.on_own_tensors(module)
-    is_model = isinstance(model, Model)
+    model: Any = source if module is None else functional.on_own_tensors(module)
+    is_model: bool = isinstance(model, Model)
     parts = {"params": model.params, "buffers": model.buffers} if is_model else {"params": model}
     reduce.require_one_signature(parts)
     flat = {(part, path): x for part in parts for path, x in tree.flatten(parts[part]).items()}

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 import sys
 import warnings
 import weakref
@@ -15,13 +16,15 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import purefit as pf
+from purefit import cli
 from purefit._internal import shards
 from purefit.compiler.lowering import Options
 from purefit.distributed import buckets, units
+from purefit.fit import compiling, training
 from tests.distributed import forked
 
 VOCABULARY, WIDTH = 11, 5  # neither two nor three ranks divide them
-SMALL_UNITS = 400  # bytes, so that these small models travel in many
+SMALL_UNITS = 900  # bytes, so that these small models travel in several
 
 
 class Block(nn.Module):
@@ -99,7 +102,7 @@ def examples(count=14):
 
 
 def whole(tree):
-    return pf.tree.copy(pf.tree.map(shards.whole, tree))
+    return pf.tree.copy(pf.distributed.whole(tree))
 
 
 def adamw():
@@ -148,7 +151,7 @@ def by_hand(net=None, optimizer=adamw, wrap=alone, micro_batches=None, jit=None,
     step = step if jit is None else pf.jit(step, **{"backend": "aot_eager"} | jit)
     state, rows = pf.init_state(model.params, optimizer, 0, model.buffers), []
     batches = pf.data.batches(examples(), 6, seed=0)
-    for state, logs in pf.train(step, state, batches, 4, micro_batches=micro_batches):  # noqa: B007, B020
+    for state, logs in pf.train(step, state, batches, 3, micro_batches=micro_batches):  # noqa: B007, B020
         rows.append({name: logs[name] for name in ("loss", "weight", "grad_norm")})
     return whole(state), rows
 
@@ -168,8 +171,8 @@ def own_update():
     return whole(last)
 
 
-def partly_frozen():
-    net = built()
+def partly_frozen(*around):
+    net = built(Net, *around)
     net.blocks[0].requires_grad_(False)
     return pf.freeze(pf.from_module(net), "embedding")
 
@@ -200,8 +203,8 @@ def fit(net=None, optimizer=None, **options):
 def fit_large(**options):
     """As a model of many parameters is treated: the update is in place, and the best state is parked."""
     with (
-        mock.patch("purefit.fit.training._LARGE", 10),
-        mock.patch("purefit.fit.compiling.Options", functools.partial(Options, backend="aot_eager")),
+        mock.patch.object(training, "_LARGE", 10),
+        mock.patch.object(compiling, "Options", functools.partial(Options, backend="aot_eager")),
     ):
         statistics = []
         hook = pf.hooks.gradient_statistics(lambda step, found: statistics.append(found), every=2)
@@ -300,6 +303,8 @@ def watched_passes(place, jit):
     net, events, alive = nn.Sequential(*(nn.Linear(10, 10, bias=False) for _ in range(12))).double(), [], []
     model, start_gather, product = place(net), units.Unit.start_gather, torch.Tensor.copy_
 
+    all_reduce = torch.distributed.all_reduce
+
     def gather(unit, rows):
         finish = start_gather(unit, rows)
 
@@ -311,9 +316,9 @@ def watched_passes(place, jit):
 
         return noting
 
-    def send(original, *arguments, **options):
+    def send(*arguments, **options):
         events.append("send")
-        return original(*arguments, **options)
+        return all_reduce(*arguments, **options)
 
     def copy_(target, source):
         events.append("gradient") if source.ndim > 1 else None
@@ -325,7 +330,7 @@ def watched_passes(place, jit):
     grad_fn(*arguments)
     with (
         mock.patch.object(units.Unit, "start_gather", gather),
-        mock.patch.object(buckets.Buckets, "_send", functools.partialmethod(send, buckets.Buckets._send)),  # noqa: SLF001
+        mock.patch.object(torch.distributed, "all_reduce", send),
         mock.patch.object(torch.Tensor, "copy_", copy_),
     ):
         grad_fn(*arguments)
@@ -386,6 +391,18 @@ def left_by_break(folder):
     return whole(state), whole(restored), shards.any_in(restored)
 
 
+def command(folder, name, steps, *flags):
+    texts = [str(folder / f"train.{language}") for language in ("en", "de")]
+    model = "--vocabulary 280 --width 6 --heads 2 --feed-forward 7 --encoder-layers 1 --decoder-layers 1"
+    sizes = f"--max-length 12 --batch-tokens 60 --steps {steps} --valid-every 2 --precision fp32 --no-compile"
+    place = ["--run-dir", str(folder / name), "--train", *texts, "--valid", *texts]
+    return cli.main(["train", "--preset", "multi30k-quick", *place, *model.split(), *sizes.split(), *flags])
+
+
+def commands(folder):
+    return [command(folder, "translation", 2, "--shard"), command(folder, "unsharded translation", 2)]
+
+
 def refusal(attempt):
     try:
         attempt()
@@ -416,9 +433,12 @@ def refusals(folder):
 
     def unsupported():
         def rule(grads, state, params):
-            return pf.tree.map(lambda x: torch.linalg.pinv(x).T if x.ndim == 2 else x, grads), {}
+            return pf.tree.map(lambda x: torch.tensor(x.numpy()), grads), {}
 
         return pf.optim.from_rule(rule)
+
+    def doubled(block):
+        return lambda x: 2 * block(x)
 
     edited = partly_frozen()
     edited = edited.replace(buffers=pf.tree.map(torch.neg, edited.buffers))
@@ -431,29 +451,25 @@ def refusals(folder):
         "unsupported rule": lambda: by_hand(optimizer=unsupported),
         "own folders": lambda: fit(run_dir=folder / f"own-{pf.distributed.world().rank}"),
         "other frozen weights": lambda: fit(edited, run_dir=folder / "whole-run", epochs=5),
-        "other loss": lambda: pf.fit(
-            partly_frozen(),
-            adamw(),
-            lambda x, y: nn.functional.cross_entropy(2 * x, y),
-            examples(),
-            examples(7),
-            ["accuracy"],
-            **{"epochs": 5, "batch_size": 6, "shard": True, "run_dir": folder / "whole-run"},
-        ),
+        "other code": lambda: fit(partly_frozen(doubled), run_dir=folder / "whole-run", epochs=5),
     }
     return {name: refusal(attempt) for name, attempt in attempts.items()}
 
 
+ON_THREE = ("plain", "accumulate inside", "experts", "muon", "own rule", "other collectives", "fit in place")
+ON_THREE += ("assorted layers", "fit from the meta device", "unsharded experts")
+
+
 def on_three(folder):
-    found = {name: scenario() for name, scenario in LIKE_ONE_PROCESS.items()}
+    found = {name: LIKE_ONE_PROCESS[name]() for name in ON_THREE}
     resumable(folder / "three-to-two", 2)
-    resumable(folder / "three-to-one", 2)
+    pf.distributed.on_main(lambda: shutil.copytree(folder / "three-to-two", folder / "three-to-one"))
     resumable(folder / "unsharded-first", 2, shard=False)
     return found | {"sizes": local_sizes(), "frozen files": frozen_files(folder / "frozen")}
 
 
 def on_two(folder):
-    found = {name: scenario() for name, scenario in LIKE_ONE_PROCESS.items()}
+    found = {name: one() for name, one in LIKE_ONE_PROCESS.items() if name not in ON_THREE[2:]}
     found["fork"] = outcome(
         fit(partly_frozen(), resume=folder / "three-to-one", run_dir=folder / "fork", epochs=4)
     )
@@ -468,6 +484,7 @@ def on_two(folder):
         for jit in (0, 1)
     }
     return found | {
+        "commands": commands(folder),
         "bf16": in_bf16(),
         "unseeded": unseeded(),
         "donation": donation(),

@@ -137,3 +137,16 @@ def test_a_part_without_a_state_is_still_updated():
     run = pf.fit(net, optimizer, "mse", [batch], epochs=1, progress=False)
     [grad] = torch.autograd.grad(torch.nn.functional.mse_loss(net(batch[0]), batch[1]), net.bias)
     torch.testing.assert_close(run.model.params["bias"], net.bias - grad)
+
+
+def test_a_large_leaf_is_updated_in_pieces_as_it_would_be_whole(monkeypatch):
+    monkeypatch.setattr(fused, "_MOST_ELEMENTS", 8)
+    optimizer, keys = pf.optim.adamw(0.1), pf.random.split(pf.random.key(0))
+    params, grads = (
+        {"w": pf.random.normal(key, (7, 7), dtype=torch.float64), "b": torch.ones(3).double()} for key in keys
+    )
+    state, one = pf.init_state(params, optimizer), torch.ones((), dtype=torch.float64)
+    arguments = optimizer, {**grads, "w": grads["w"].T}, None, one / 2, one, one.bool()
+    expected = applying.descend((state.params, state.opt_state), *arguments)
+    update = fused.in_place(optimizer, state.params, state.opt_state)
+    assert_close(update((state.params, state.opt_state), *arguments), expected)

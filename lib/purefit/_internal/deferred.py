@@ -20,7 +20,7 @@ aten = torch.ops.aten
 _View = Callable[[Tensor], Tensor]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Memory:
     """What a tensor shares with its views. Only a copy may be written to, and it then has `values`."""
 

@@ -82,4 +82,5 @@ def _saved(defaults: Train, chosen: dict[str, Any]) -> Train:
         preset=start.preset or chosen.get("preset", ""),
         cache_dir=cache_dir,
         save_every=start.save_every,
+        shard=start.shard,
     )

@@ -40,6 +40,8 @@ class Train(OnDevice):
     """Another run's folder, whose model and tokenizer to start from."""
     cache_dir: Path | None = None
     """Where to keep the tokenised corpus, so that runs can share it. By default, in the run's folder."""
+    shard: bool = False
+    """Under torchrun, split the weights, their gradients and the optimizer's state over the ranks."""
     compile: bool = True
     """Compiling takes about a minute, which a very short run does not win back."""
     save_every: int = 500

@@ -26,6 +26,7 @@ def run(flags: Train) -> None:
         init_from=translation.load(flags.init_from) if flags.init_from else None,
         cache_dir=flags.cache_dir,
         device=device,
+        shard=flags.shard,
         compile=flags.compile,
         save_every=flags.save_every,
         overwrite=flags.overwrite,

@@ -2,6 +2,7 @@
 
 from purefit.distributed.gathering import gathering
 from purefit.distributed.reduce import Filler, all_reduce, broadcast, sum_losses, without_fillers
+from purefit.distributed.sharding import whole
 from purefit.distributed.world import World, gather, is_main, local_device, maximum, on_main, world
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "maximum",
     "on_main",
     "sum_losses",
+    "whole",
     "without_fillers",
     "world",
 ]

@@ -56,8 +56,10 @@ class Buckets:
         """The sums, once all have arrived. A term that never came counts as zero."""
         while len(self._sent) < len(self._members):
             self._send()
-        for work in self._sent:
-            work.wait()
+        # A work that began in the backward pass holds Python's context, and so this object. That cycle runs
+        # through C++, where no collector would find it.
+        while self._sent:
+            self._sent.pop().wait()
         return [self._sums[index] for index in range(len(self._like))]
 
     def _sum(self, index: int) -> Tensor:

@@ -62,13 +62,14 @@ class Exchange:
                 self._reduce(unit)
             self._request(_DONE, 0)
             self._settle()
-            for finish in self._arriving.values():
-                finish()
+            while self._arriving:
+                self._arriving.popitem()[1]()
             self._route.needed = self._needed
         elif isinstance(error, Exception) and self._error is None:
             with suppress(RuntimeError):  # the error may be that another rank has died
                 self._vote(_FAILED, 0)
                 gather(sendable(error))
+        self._arriving, self._reducing = {}, None  # see `Buckets.finish`
 
     def whole(self, index: int) -> Tensor:
         """All rows of a leaf. Nobody may write to them."""

@@ -1,12 +1,14 @@
-"""Dealing a tensor's rows out over the ranks."""
+"""Dealing a tensor's rows out over the ranks, and gathering them again."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
+from purefit import tree
 from purefit._internal import groups, memory, shards
 from purefit.distributed.world import world
+from purefit.tree import Tree
 
 
 def can_shard(leaf: Any) -> bool:
@@ -15,27 +17,32 @@ def can_shard(leaf: Any) -> bool:
     return is_dense and leaf.ndim > 0 and leaf.numel() > 0 and world().size > 1
 
 
-def own_shard(whole: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+def whole(sharded: Tree) -> Tree:
+    """The tree with each sharded leaf gathered, on every rank. All must call it."""
+    return tree.map(shards.whole, sharded)
+
+
+def own_shard(values: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """The sharded leaf of values that every rank has, on `device`. Only this rank's rows are read."""
-    rows = whole.detach()[shards.own_rows(len(whole))]
-    return shards.from_local(_copied(rows, dtype, device), whole.shape)
+    rows = values.detach()[shards.own_rows(len(values))]
+    return shards.from_local(_copied(rows, dtype, device), values.shape)
 
 
 def _copied(rows: Tensor, dtype: torch.dtype, device: torch.device | str) -> Tensor:
     return memory.moved(rows, torch.empty(rows.shape, dtype=dtype, device=device), shares=False)
 
 
-def scattered(whole: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+def scattered(values: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """The sharded leaf of rank 0's values, on `device`. The other ranks give only its shape."""
-    (rank, ranks), own = world(), shards.own_rows(len(whole))
+    (rank, ranks), own = world(), shards.own_rows(len(values))
     if rank == 0:
         for other in range(1, ranks):
-            if len(rows := whole.detach()[shards.rows_of(len(whole), other, ranks)]):
+            if len(rows := values.detach()[shards.rows_of(len(values), other, ranks)]):
                 distributed.send(
                     _copied(rows, dtype, "cpu").view(-1).view(torch.uint8), other, groups.hosts()
                 )
-        return own_shard(whole, dtype, device)
-    rows = torch.empty((own.stop - own.start, *whole.shape[1:]), dtype=dtype, device="cpu")
+        return own_shard(values, dtype, device)
+    rows = torch.empty((own.stop - own.start, *values.shape[1:]), dtype=dtype, device="cpu")
     if len(rows):
         distributed.recv(rows.view(-1).view(torch.uint8), 0, groups.hosts())
-    return shards.from_local(rows.to(device), whole.shape)
+    return shards.from_local(rows.to(device), values.shape)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from purefit._internal import memory, torch_private
+from purefit._internal.deferred import Deferred
 
 _open: list["Copies"] = []
 
@@ -71,4 +72,6 @@ def write_count(x: Tensor) -> int:
 
 
 def storage_of(x: Tensor) -> Any:
+    if isinstance(x, Deferred):
+        return x.memory
     return torch.func.debug_unwrap(x).untyped_storage() if x.layout is torch.strided else id(x)

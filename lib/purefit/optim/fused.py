@@ -1,7 +1,7 @@
 """Eager updates in place, by torch's fused kernels for Adam and SGD."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -158,7 +158,6 @@ class FusedUpdate:
             for *batch, unscaled in _batches([*own, tree.leaves(share)]):
                 scaled = list(map(_laid_out, torch_private.scaled_all(unscaled, scale), batch[0]))
                 kernel(batch, scaled, count, hyper)
-                del scaled  # or two copies of a large leaf would take memory at once
         return current, first_rate.state(opt_state)["hyper"]["learning_rate"].clone()
 
     def _shares(self, whole: Tree, opt_state: Tree) -> list[Tree]:
@@ -213,12 +212,29 @@ def _advance(chain: tuple[Link, ...], opt_state: Tree, counts: list[Tensor]) -> 
 
 
 def _batches(columns: list[list[Tensor]]) -> Iterator[list[list[Tensor]]]:
-    start, elements = 0, 0
-    for end, leaf in enumerate(columns[0], 1):
-        elements += leaf.numel()
-        if elements >= _MOST_ELEMENTS or end == len(columns[0]):
-            yield [column[start:end] for column in columns]
-            start, elements = end, 0
+    """The columns in parts of about `_MOST_ELEMENTS`, whose scaled gradients then stay in the CPU's cache."""
+    batch, elements = list[tuple[Tensor, ...]](), 0
+    for tensors in zip(*columns, strict=True):
+        for piece in _pieces(tensors):
+            batch.append(piece)
+            if (elements := elements + piece[0].numel()) >= _MOST_ELEMENTS:
+                yield list(map(list, zip(*batch, strict=True)))
+                batch, elements = [], 0
+    if batch:
+        yield list(map(list, zip(*batch, strict=True)))
+
+
+def _pieces(tensors: tuple[Tensor, ...]) -> Iterable[tuple[Tensor, ...]]:
+    """A parameter's tensors, cut by rows if it is large. Its gradient comes last, and may have any layout."""
+    param = tensors[0]
+    if (
+        param.numel() <= _MOST_ELEMENTS
+        or not param.is_contiguous()
+        or tensors[-1].layout is not torch.strided
+    ):
+        return [tensors]
+    rows = -(-_MOST_ELEMENTS // param[0].numel())
+    return zip(*(x.split(rows) for x in tensors), strict=True)
 
 
 def _write(old: Tree, new: Tree) -> None:

@@ -37,6 +37,7 @@ class Start:
     cache_dir: str | None
     compile: bool
     save_every: int
+    shard: bool = False
 
 
 def describe(corpus: Corpus) -> dict[str, Any]:

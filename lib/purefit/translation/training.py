@@ -45,12 +45,17 @@ def compiled_step(config: TrainConfig) -> Step:
 
 
 def first_state(
-    config: TrainConfig, device: torch.device | str = "cpu", params: Params | None = None
+    config: TrainConfig,
+    device: torch.device | str = "cpu",
+    params: Params | None = None,
+    *,
+    shard: bool = False,
 ) -> pf.TrainState:
     params = params or transformer.init(
         pf.random.fold_in(pf.random.key(config.seed, device), -1), config.model
     )
-    return pf.init_state(pf.tree.to_device(params, device), make_optimizer(config), config.seed)
+    params = pf.shard(params, device=device) if shard else pf.tree.to_device(params, device)
+    return pf.init_state(params, make_optimizer(config), config.seed)
 
 
 def train(
@@ -63,6 +68,7 @@ def train(
     init_from: Translator | None = None,
     cache_dir: Directory | None = None,
     device: torch.device | str = "cpu",
+    shard: bool = False,
     compile: bool = True,
     save_every: int = 500,
     overwrite: bool = False,
@@ -81,6 +87,7 @@ def train(
         init_from: A model of the same shape, whose weights and tokenizer to start from.
         cache_dir: Where the tokenised corpus is kept; by default in `run_dir`. Runs may share one.
         device: Where to train.
+        shard: Split the weights and the optimizer's state over the ranks, by `pf.shard`.
         compile: False runs eagerly.
         save_every: Steps between checkpoints.
         overwrite: Delete the run that `run_dir` holds, and start afresh.
@@ -108,6 +115,7 @@ def train(
         cache_dir=str(Path(cache_dir).absolute()) if cache_dir else None,
         compile=compile,
         save_every=save_every,
+        shard=shard,
     )
     stored = [cache.CorpusCache(one, Path(cache_dir or folder / "cache")) for one in corpora]
     report("reading the corpus")
@@ -135,7 +143,7 @@ def train(
         for one in pairs:
             source, target = tokenizer.decode(list(one[0]))
             report(printable(f"the first pair: {source} -> {target}"))
-        state = first_state(config, device, init_from.params if init_from else None)
+        state = first_state(config, device, init_from.params if init_from else None, shard=shard)
         size = f"{pf.tree.count(state.params):,} parameters, {len(tokenizer):,} subwords"
         report(f"{size}, {config.precision} on {device}")
         if config.decay_steps and config.steps % config.decay_steps:
@@ -187,6 +195,7 @@ def resume(
         None if start.valid is None else record.reopen(run_dir, start.valid),
         cache_dir=start.cache_dir,
         device=device,
+        shard=start.shard,
         compile=start.compile if compile is None else compile,
         save_every=start.save_every,
         hooks=hooks,

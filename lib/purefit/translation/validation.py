@@ -71,7 +71,8 @@ class Validation:
         self._best_tokenize = saved["tokenize"] or earlier
 
     def _validate(self, state: pf.TrainState, epoch: int) -> dict[str, float]:
-        values = pf.distributed.on_main(lambda: self._measure(pf.optim.averaged_params(state.opt_state)))
+        params = pf.distributed.whole(pf.optim.averaged_params(state.opt_state))
+        values = pf.distributed.on_main(lambda: self._measure(params))
         if self._best_tokenize != self._tokenize:
             self._best.score = pf.distributed.on_main(lambda: self._score_best_again(state))
             self._best_tokenize = self._tokenize
