@@ -1,4 +1,4 @@
-"""`pf.shard` in one process, where it only gives a model its values. distributed/test_sharded.py has ranks."""
+"""`pf.shard` in one process, where it gives a model its values. distributed/test_sharded.py has ranks."""
 
 import math
 
@@ -50,7 +50,9 @@ def test_a_meta_module_gets_values_distributed_as_its_constructors(name):
         if x.equal(again[path]):
             assert_identical(ours[path], x)
         else:
-            assert ours[path].std() == pytest.approx(x.std(), rel=5 / math.sqrt(x.numel())), path
+            assert float(ours[path].std()) == pytest.approx(float(x.std()), rel=5 / math.sqrt(x.numel())), (
+                path
+            )
 
 
 def test_the_values_follow_the_seed_and_differ_among_layers():

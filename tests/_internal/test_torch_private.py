@@ -220,3 +220,33 @@ def test_copying_many_tensors_and_asserting_on_the_device():
     assert torch.cat(targets).all()
     with pytest.raises(RuntimeError, match="why"):
         torch_private.device_assertions()[0](torch.tensor(False), "why")
+
+
+def test_a_tensor_without_storage_and_operations_that_no_mode_sees():
+    class Seen(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda cls, func, *arguments: torch.tensor(func is aten.neg.default))
+
+    x = torch_private.without_storage(Seen, torch.ones(2, 3).T[1:], torch.device("cpu"))
+    assert (x.shape, x.stride(), x.storage_offset()) == ((2, 2), (1, 3), 1) and x.neg()
+
+    def fn(x):
+        with torch_private.unseen_by_modes():
+            torch.ones(1)
+        return x.neg()
+
+    assert [node.target for node in make_fx(fn)(torch.ones(1)).graph.nodes][1:-1] == [aten.neg.default]
+
+
+def test_the_local_tensor_of_a_dtensor(monkeypatch):
+    from torch.distributed.tensor import DTensor, Shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = torch.distributed.device_mesh.DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")
+        sharded = torch_private.with_local_tensor(
+            DTensor.from_local(torch.ones(2), mesh, [Shard(0)]), rows := torch.zeros(2)
+        )
+        assert torch_private.local_tensor(sharded) is rows and (sharded + 1).full_tensor().equal(rows + 1)
+    finally:
+        torch.distributed.destroy_process_group()

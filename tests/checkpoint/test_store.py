@@ -166,3 +166,10 @@ def test_format_2_opens_in_any_release():
     stored = checkpoint.read(Path(__file__).parents[1] / "fixtures" / "checkpoint-v2")
     phase = torch.tensor([1 + 2j], dtype=torch.complex128)
     assert_identical(stored.leaves, {"backbone": torch.arange(6.0), "phase": phase})
+
+
+def test_a_checkpoint_that_three_ranks_saved_in_format_3_opens():
+    saved = checkpoint.read(Path(__file__).parents[1] / "fixtures" / "checkpoint-v3")
+    expected = {"w": torch.arange(14.0).view(7, 2), "row": torch.ones(1, 2) * 1j, "frozen": torch.arange(4.0)}
+    assert_identical(saved.leaves, expected | {"count": torch.tensor(3), "rate": 0.5})
+    assert_identical(saved.extras, {"rows": torch.arange(5)})

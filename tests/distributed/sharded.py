@@ -464,7 +464,9 @@ def on_three(folder):
     found = {name: LIKE_ONE_PROCESS[name]() for name in ON_THREE}
     resumable(folder / "three-to-two", 2)
     pf.distributed.on_main(lambda: shutil.copytree(folder / "three-to-two", folder / "three-to-one"))
-    resumable(folder / "unsharded-first", 2, shard=False)
+    unsharded = resumable(folder / "unsharded-first", 2, shard=False)
+    resumable(folder / "overlapped", 1, shard=False)
+    found["overlapped"] = resumable(folder / "overlapped", 2, shard=False), unsharded
     return found | {"sizes": local_sizes(), "frozen files": frozen_files(folder / "frozen")}
 
 

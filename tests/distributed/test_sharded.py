@@ -93,6 +93,10 @@ def test_the_all_reduce_begins_before_the_backward_pass_has_ended(jobs, jit):
     assert jobs[2][0]["passes"]["from_module", jit][:24] == ["gradient", "send"] * 12
 
 
+def test_three_ranks_that_overlap_their_all_reduce_resume_to_the_bit(jobs):
+    assert_identical(*jobs[3][2]["overlapped"])
+
+
 def test_all_ranks_get_the_first_ranks_weights(jobs):
     assert_identical([rank["unseeded"] for rank in jobs[2]], [pf.from_module(sharded.built()).params] * 2)
 

@@ -178,14 +178,15 @@ class Identity:
         # each has its own trials.
         ranks = str(distributed.world().size)
         before = recorded.get(key := f"{ranks}x{traded}" if traded else ranks)
-        known = before is not None and self._require_same(trying, before, data.fingerprint(batch))
+        fingerprint = distributed.on_main(lambda: data.fingerprint(batch))  # the record has rank 0's share
+        known = before is not None and self._require_same(trying, before, fingerprint)
         if before is None and (others := [x for name, x in recorded.items() if name.split("x")[0] == ranks]):
             results = trials.of_one_example(others[0]["results"])
             self._require_same(trying, {**others[0], "results": results, "outcomes": None}, None)
         if before is None or descriptions.gains_metrics(self._record["train"], self._train):
             now = {
                 "environment": _digest(self._environment),
-                "batch": data.fingerprint(batch),
+                "batch": fingerprint,
                 "results": trying.first(),
                 "outcomes": trying.outcomes.kinds(),
             }
