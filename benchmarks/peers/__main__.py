@@ -32,8 +32,8 @@ def main(
 
     Args:
         data: The corpora that docs/development.md lists.
-        rows: By default all. CPU: quick, base, mlp, sweep, cnn, short, beam, start, models, padded,
-            inference. GPU: base, multi30k, repeat.
+        rows: By default all. CPU: quick, base, mlp, sweep, cnn, short, beam, line, start, beam-base,
+            line-base, models, padded, inference. GPU: base, multi30k, repeat.
         models: For the rows of stock models. By default GPT-2, BERT, Llama, ResNet-18, LSTM and MLP. There
             are also ViT and ConvNeXt.
         device: cpu or cuda.

@@ -1,6 +1,8 @@
 """Each row of the comparison: who runs on what, and what purefit must reach."""
 
+import atexit
 import dataclasses
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -168,18 +170,37 @@ def inference(bench: Bench) -> None:
             bench.report.at_least(f"{name}, `{job}`, over the faster peer", lead(race), 1.2)
 
 
+def _search(bench: Bench, title: str, *, base: bool, one_by_one: bool) -> Race:
+    if bench.run is None:  # it serves the later rows too
+        bench.run = Path(tempfile.mkdtemp())
+        atexit.register(shutil.rmtree, bench.run)
+        subprocess.run(commands.train_command(bench.files("multi30k"), bench.run, bench.device), check=True)
+    job = search.Job(bench.run, bench.files("multi30k", "val")[0], base, one_by_one)
+    race = bench.race(title, "sentences", search.contestants(job), learns=False)
+    for precision, target in (("fp32", 1.1), ("int8", 0.95)):
+        ratio = race.best("purefit", precision).rate / race.best("CTranslate2", precision).rate
+        bench.report.at_least(f"{title}, over CTranslate2, both in {precision}", ratio, target)
+    return race
+
+
 def beam(bench: Bench) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        if bench.run is None:
-            subprocess.run(
-                commands.train_command(bench.files("multi30k"), Path(folder), bench.device), check=True
-            )
-        contestants = search.contestants(
-            bench.run or Path(folder), bench.files("multi30k", "val")[0], bench.device
-        )
-        race = bench.race("beam 4", "sentences", contestants, learns=False)
-    bench.report.at_least("beam 4, over CTranslate2", lead(race, "CTranslate2"), 0.7)
-    bench.report.at_least("beam 4, over a search without a cache", lead(race, "no cache"), 10)
+    race = _search(bench, "beam 4, quick model", base=False, one_by_one=False)
+    ratio = race.best("purefit", "fp32").rate / race.best("no cache").rate
+    bench.report.at_least("beam 4, over a search without a cache", ratio, 10)
+    exact, rounded = search.bleu_by_precision(bench.run, bench.files("multi30k", "val"))
+    bench.report.at_most(f"BLEU that int8 loses on val, from {exact:.2f}", exact - rounded, 0.3, "")
+
+
+def line(bench: Bench) -> None:
+    _search(bench, "one line, quick model", base=False, one_by_one=True)
+
+
+def beam_base(bench: Bench) -> None:
+    _search(bench, "beam 4, base size", base=True, one_by_one=False)
+
+
+def line_base(bench: Bench) -> None:
+    _search(bench, "one line, base size", base=True, one_by_one=True)
 
 
 def start(bench: Bench) -> None:
@@ -211,6 +232,7 @@ def repeat(bench: Bench) -> None:
     bench.report.holds("two seeded runs and a resumed one have the same bits", same)
 
 
-CPU_ROWS = {row.__name__: row for row in (quick, base, mlp, sweep, cnn, short, beam, start)}
+CPU_ROWS = {row.__name__: row for row in (quick, base, mlp, sweep, cnn, short, beam, line, start)}
+CPU_ROWS |= {"beam-base": beam_base, "line-base": line_base}
 CPU_ROWS |= {"models": stock_models, "padded": padded, "inference": inference}
 GPU_ROWS = {"base": gpu_base, "multi30k": gpu_multi30k, "repeat": repeat}

@@ -1,25 +1,25 @@
 """Which function runs each command, and those that use a trained model."""
 
+import collections
 import sys
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from purefit import translation
-from purefit.cli import inspecting, options, training
-from purefit.cli.common import chosen_device, print_scores
-from purefit.cli.messages import tell
+from purefit.cli import evaluating, inspecting, options, training
+from purefit.cli.common import load_system, runs_and_files
+from purefit.cli.parsing import UsageError
 from purefit.errors import ConfigError
-from purefit.translation import evaluation
-from purefit.translation.corpus import sides
-from purefit.translation.corpus.reading import Stream, decode_lines
+from purefit.translation.corpus import reading
 
 
 def run(name: str, flags: Any) -> None:
     commands: dict[str, Any] = {
         "train": training.run,
         "translate": _translate,
-        "evaluate": _evaluate,
+        "evaluate": evaluating.run,
+        "score": _score,
         "inspect": inspecting.run,
         "export": _export,
     }
@@ -33,22 +33,28 @@ def run(name: str, flags: Any) -> None:
         raise ConfigError("out of memory; lower --micro-batch-tokens, --beam or the model's size") from None
 
 
-def _load(flags: options.Loading, device: str = "cpu") -> translation.Translator:
-    return translation.load(flags.run_dir, flags.checkpoint, average=flags.average, device=device)
-
-
 def _translate(flags: options.Translate) -> None:
-    translator, name = _load(flags, chosen_device(flags)), "standard input"
-    file, languages = cast(Stream, sys.stdin.buffer), flags.languages or translator.config.languages
-    results = translator.stream(
-        # Looking for markup takes several lines, and someone who types waits for an answer to each.
-        decode_lines(file, name) if sys.stdin.isatty() else sides.sources(file, name, languages),
+    if strays := [str(path) for path in flags.others if not path.is_dir()]:
+        problem = (
+            f"Unrecognized options: {' '.join(strays)}. Give runs' folders, and the text on standard input"
+        )
+        raise UsageError(problem, "purefit translate")
+    if flags.prefix is not None and flags.prefixes is not None:
+        raise UsageError("give --prefix or --prefixes, and not both", "purefit translate")
+    system = load_system([flags.run_dir, *flags.others], flags)
+    lines = translation.Input(sys.stdin.buffer, "standard input", flags.languages or system.config.languages)
+    results = system.stream(
+        lines,
         beam=flags.beam,
         length_penalty=flags.length_penalty,
         n_best=1 if flags.n_best is None else flags.n_best,
+        prefix=flags.prefix or "" if flags.prefixes is None else reading.lines(flags.prefixes),
         seed=flags.sample,
         temperature=flags.temperature,
-        read_ahead=1 if sys.stdin.isatty() else 1000,
+        top_k=flags.top_k,
+        top_p=flags.top_p,
+        precision=flags.precision,
+        waiting=lines.waiting,
     )
     for number, found in enumerate(results, 1):
         rows = [text if flags.n_best is None else f"{number}\t{score:.4f}\t{text}" for text, score in found]
@@ -56,20 +62,16 @@ def _translate(flags: options.Translate) -> None:
         sys.stdout.buffer.flush()
 
 
-def _evaluate(flags: options.Evaluate) -> None:
-    translator = _load(flags, chosen_device(flags))
-    sources, references = evaluation.read(
-        flags.files,
-        flags.languages or translator.config.languages,
-        spreadsheet=flags.spreadsheet,
-        literal_quotes=flags.literal_quotes,
-    )
-    first = next((index for index, source in enumerate(sources) if source.strip()), 0)
-    tell(f"{len(sources):,} sentences, {len(references)} reference{'s' * (len(references) > 1)}")
-    tell(f"the first pair: {sources[first][:500]} -> {references[0][first][:500]}")
-    hypotheses = translator.translate(sources, beam=flags.beam, length_penalty=flags.length_penalty)
-    print_scores(hypotheses, references, flags.tokenize or translator.config.tokenize)
+def _score(flags: options.Score) -> None:
+    run_dirs, files = runs_and_files(flags.paths, "score")
+    system = load_system(run_dirs, flags)
+    languages = flags.languages or system.config.languages
+    corpus = translation.Corpus(files, languages, flags.spreadsheet, flags.literal_quotes)
+    if all(path.is_file() for path in files):  # files that are out of step would give scores of false pairs
+        collections.deque(corpus, maxlen=0)
+    for pair in system.stream_scores(corpus):
+        print(f"{pair.log_probability:.6f}\t{pair.tokens}")
 
 
 def _export(flags: options.Export) -> None:
-    translation.export(_load(flags), flags.output)
+    translation.export(translation.load(flags.run_dir, flags.checkpoint, average=flags.average), flags.output)

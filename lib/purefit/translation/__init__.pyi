@@ -2,12 +2,16 @@ from .config import ModelConfig as ModelConfig
 from .config import TrainConfig as TrainConfig
 from .corpus.corpus import Corpus as Corpus
 from .exporting import export as export
+from .incoming import Input as Input
 from .presets import PRESETS as PRESETS
 from .record import read_config as read_config
 from .runs import load as load
+from .scores import compare as compare
 from .scores import score as score
 from .settings import read_toml as read_toml
 from .tokenizer import Tokenizer as Tokenizer
 from .training import resume as resume
 from .training import train as train
+from .translator import BaseTranslator as BaseTranslator
+from .translator import Ensemble as Ensemble
 from .translator import Translator as Translator

@@ -1,4 +1,4 @@
-"""A test set, whole, with all its references."""
+"""A test set, whole, with all its references, and files of hypotheses for it."""
 
 import itertools
 import warnings
@@ -34,6 +34,22 @@ def read(
             stacklevel=1,
         )
     return sources, list(references)
+
+
+def read_side(path: Path, languages: Languages) -> list[str]:
+    """A file in one language, such as a system's output: its lines or, if it is marked up, its segments."""
+    if corpus.holds(path) in ("table", "wmt"):
+        raise DataError(f"{path} holds both languages; give a file with the translations alone, one a line")
+    return [text for (text,) in sides.parallel_lines([path], languages)]
+
+
+def read_hypotheses(path: Path, languages: Languages, count: int) -> list[str]:
+    """A system's output for a test set of `count` sentences."""
+    if len(hypotheses := read_side(path, languages)) != count:
+        raise DataError(
+            f"{path} has {len(hypotheses):,} translations, but the test set has {count:,} sentences"
+        )
+    return hypotheses
 
 
 def _together(tables: list[list[tuple[str, ...]]]) -> list[tuple[str, ...]]:

@@ -4,9 +4,11 @@ import itertools
 import re
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.metrics.base import Metric
+from sacrebleu.significance import PairedTest
 
 from purefit.errors import ConfigError, DataError, WrongTypeError
 from purefit.translation.config import Tokenize
@@ -30,6 +32,19 @@ _LONGEST_NGRAM = 4
 class Score(NamedTuple):
     value: float  # 0 to 100
     signature: str  # the settings behind it, to be cited with it
+
+
+class Estimate(NamedTuple):
+    value: float  # on the whole test set
+    mean: float  # over its resamples
+    margin: float  # half the width of the 95% confidence interval
+
+
+class Comparison(NamedTuple):
+    system: Estimate
+    baseline: Estimate
+    p_value: float  # of a difference this large, in either direction, between systems that are equally good
+    signature: str
 
 
 def choose_tokenizer(references: Iterable[str], tokenize: Tokenize = "auto") -> Tokenize:
@@ -65,24 +80,58 @@ def score(
     `tokenize` is sacreBLEU's, and BLEU's signature names it. "auto" takes "zh" for Chinese references, "char"
     for other scripts without spaces, and otherwise "13a". "none" is for text that is tokenised already.
     """
-    if isinstance(hypotheses, str) or any(isinstance(reference, str) for reference in references):
+    metrics = _metrics([hypotheses], references, tokenize)
+    return {
+        name: Score(metric.corpus_score(hypotheses, references).score, str(metric.get_signature()))
+        for name, metric in metrics.items()
+    }
+
+
+def compare(
+    hypotheses: Sequence[str],
+    baseline: Sequence[str],
+    references: Sequence[Sequence[str]],
+    *,
+    tokenize: Tokenize = "auto",
+) -> dict[str, Comparison]:
+    """BLEU and chrF of two systems' translations, with sacreBLEU's paired bootstrap test (Koehn, 2004).
+
+    The arguments are as for `score`. The test set is resampled 1,000 times, with sacreBLEU's own seed.
+    """
+    metrics = _metrics([hypotheses, baseline], references, tokenize)
+    systems = [("baseline", baseline), ("system", hypotheses)]
+    signatures, results = PairedTest(systems, metrics, references, test_type="bs")()
+    comparisons = {}
+    for name, (full_name, signature) in zip(metrics, signatures.items(), strict=True):
+        theirs, ours = cast(list[Any], results[full_name])
+        # sacreBLEU counts the resamples whose difference is strictly greater, so for two equal systems it
+        # finds none, and calls the difference significant.
+        p_value = 1.0 if ours.score == theirs.score else ours.p_value
+        estimates = (Estimate(float(one.score), float(one.mean), float(one.ci)) for one in (ours, theirs))
+        comparisons[name] = Comparison(next(estimates), next(estimates), p_value, str(signature))
+    return comparisons
+
+
+def _metrics(
+    systems: Sequence[Sequence[str]], references: Sequence[Sequence[str]], tokenize: Tokenize
+) -> dict[str, Metric]:
+    """The metrics for these systems' hypotheses, which must be in step with the references."""
+    if any(isinstance(texts, str) for texts in (*systems, *references)):
         raise WrongTypeError("expected a list of hypotheses, and a list of lists of references")
     lengths = [len(reference) for reference in references]
-    if not hypotheses or set(lengths) != {len(hypotheses)}:
-        raise DataError(f"cannot score {len(hypotheses)} sentences against references of {lengths} sentences")
+    for count in map(len, systems):
+        if not count or set(lengths) != {count}:
+            raise DataError(f"cannot score {count} sentences against references of {lengths} sentences")
     chosen = choose_tokenizer(itertools.chain.from_iterable(references), tokenize)
-    if are_too_short(hypotheses, chosen):
+    if short := next((texts for texts in systems if are_too_short(texts, chosen)), None):
         suited = choose_tokenizer(itertools.chain.from_iterable(references))
         warnings.warn(
             f"BLEU is 0 however good the translations are: it counts runs of {_LONGEST_NGRAM} tokens, and "
             f"with the tokenizer {chosen} no translation is that long; "
-            + ("go by chrF" if are_too_short(hypotheses, suited) else f"set tokenize to {suited}"),
-            stacklevel=2,
+            + ("go by chrF" if are_too_short(short, suited) else f"set tokenize to {suited}"),
+            stacklevel=3,
         )
-    return {
-        name: Score(metric.corpus_score(hypotheses, references).score, str(metric.get_signature()))
-        for name, metric in {"BLEU": BLEU(tokenize=chosen, force=chosen == "none"), "chrF": CHRF()}.items()
-    }
+    return {"BLEU": BLEU(tokenize=chosen, force=chosen == "none"), "chrF": CHRF()}
 
 
 def bleu(hypotheses: Sequence[str], references: Sequence[str], tokenize: Tokenize) -> float:

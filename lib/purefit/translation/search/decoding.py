@@ -1,138 +1,119 @@
-"""The Transformer's decoder, one token at a time, with the keys and values of earlier tokens kept.
+"""A batch that is being translated: the keys and values of its tokens so far, for each model of an ensemble.
 
 A sentence's beams share one memory, with a slot for each token that any of them has read, and a mask says
 which slots are a beam's own prefix. So to reorder beams moves no keys or values, and a new token takes a slot
 that no beam sees any more.
 """
 
-from typing import NamedTuple
+import math
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from purefit import nn, tree
-from purefit.nn import Params
-from purefit.translation import model as transformer
-from purefit.translation.config import ModelConfig
-from purefit.translation.packing import Rows
-from purefit.translation.search import kernels as fused
-from purefit.translation.search import products
+from purefit.translation import packing
+from purefit.translation.packing import BOS, EOS, PAD, Sentence
+from purefit.translation.search.network import Network, States, Step, Token, hiding
 
 _SLOTS = 16  # the target's memory grows by a multiple of this
+_CPU_ROWS = 128  # to predict at once, so that their log-probabilities are read while in the CPU's cache
+_FREE = -1  # in the place of a forced token
 
 
-class Memory(NamedTuple):
-    layers: list[Tensor]  # each [sentences, slots, 2, heads, width / heads], of keys and values
-    mask: Tensor  # [sentences, 1 or beams, slots]: 0 where a beam may look, and elsewhere -inf
+class Decoder(Protocol):
+    """A model, as search sees it."""
+
+    def step(self, tokens: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
+        """Read one more token `[sentences, beams]`.
+
+        Yields some sentences at a time, with their log-probabilities `[some, beams, vocabulary]`.
+        """
+
+    def select(self, sentences: np.ndarray, beams: np.ndarray) -> None:
+        """Go on with these `sentences` `[n]` alone, in order, and each with these `beams` `[n, width]`."""
 
 
-class Cache(NamedTuple):
-    """What the decoder reads beside its input. `step` and `select` write into it, so use only the newest."""
-
-    source: Memory
-    target: Memory
-    length: int  # of each prefix
-
-
-def arranged(params: Params) -> Params:
-    """`params`, with what `step` and `log_probs` multiply by in the order that is fastest to read."""
-    decoder = tree.map(products.arranged, params["decoder"])
-    return {**params, "decoder": decoder, "output": products.arranged(params["embedding"])}
+def mean_probability(log_probs: Sequence[Tensor]) -> Tensor:
+    """An ensemble's log-probabilities, from those of its models."""
+    if len(log_probs) == 1:
+        return log_probs[0]
+    return torch.stack(list(log_probs)).logsumexp(0) - math.log(len(log_probs))
 
 
-@torch.no_grad()
-def start(params: Params, config: ModelConfig, source: Rows) -> Cache:
-    """Encode `source`, which has one sentence in each row."""
-    with products.EveryLinear():
-        encoded = transformer.encode(params, config, source)
-    layers = [torch.stack([x.transpose(1, 2) for x in pair], 2).contiguous() for pair in encoded]
-    hidden = source.sentences[:, None] == 0
-    mask = layers[0].new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
-    return Cache(Memory(layers, mask), Memory([x[:, :0] for x in layers], mask[:, :, :0]), 0)
+class CachedDecoder:
+    """A `Decoder` of `sources`, whose translations begin with `prefixes`. Use it without gradients."""
 
+    def __init__(
+        self, networks: Sequence[Network], sources: Sequence[Sentence], prefixes: Sequence[Sentence] = ()
+    ) -> None:
+        rows = packing.source_rows([[source] for source in sources])
+        self._networks, self._length = networks, 0
+        self._sources = [network.encode(rows) for network in networks]
+        self._targets = [memory[:, :, :, :0] for memory in self._sources]
+        self._source_mask = hiding(rows.sentences.numpy()[:, None] == 0)
+        self._mask = self._source_mask[:, :, :0]  # [sentences, beams, slots]
+        self._steps: list[Step] | None = None  # for the memories as they are
+        self._forced = np.full((len(sources), max(map(len, prefixes), default=0)), _FREE)
+        for row, prefix in zip(self._forced, prefixes, strict=False):
+            row[: len(prefix)] = prefix
 
-def select(cache: Cache, sentences: Tensor, beams: Tensor) -> Cache:
-    """Go on with these `sentences` `[n]` alone, in order, and for each with these `beams` `[n, width]`.
+    @property
+    def slots(self) -> int:
+        return self._mask.shape[2]
 
-    Only a sentence whose place changes is copied.
-    """
-    source, target = cache.source, cache.target
-    places = (sentences != torch.arange(len(sentences), device=sentences.device)).nonzero()[:, 0]
-    movers = sentences[places]
+    def step(self, tokens: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
+        places = self._take_slots()
+        if self._steps is None:
+            memories = zip(self._networks, self._sources, self._targets, strict=True)
+            self._steps = [one.step_on(source, self._source_mask, own) for one, source, own in memories]
+        token = Token(tokens.flatten(), self._length, places, self._mask)
+        states = [step(token) for step in self._steps]
+        self._length += 1
+        return self._predictions(states, *tokens.shape)
 
-    def moved(x: Tensor) -> Tensor:
-        return (x.index_copy_(0, places, x.index_select(0, movers)) if len(places) else x)[: len(sentences)]
+    def select(self, sentences: np.ndarray, beams: np.ndarray) -> None:
+        """Only a sentence whose place changes is copied."""
+        count, before = len(sentences), len(self._mask)
+        self._mask = self._mask[sentences[:, None], beams]
+        [places] = (sentences != np.arange(count)).nonzero()
+        if count == before and not len(places):
+            return
+        if len(places):
+            for memory in (*self._sources, *self._targets):
+                memory[:, :, places] = memory[:, :, sentences[places]]
+        self._sources = [memory[:, :, :count] for memory in self._sources]
+        self._targets = [memory[:, :, :count] for memory in self._targets]
+        self._source_mask, self._forced = self._source_mask[sentences], self._forced[sentences]
+        self._steps = None
 
-    if len(places) or len(sentences) < len(source.mask):
-        source = Memory(list(map(moved, source.layers)), moved(source.mask))
-        target = Memory(list(map(moved, target.layers)), target.mask)
-    return Cache(source, Memory(target.layers, target.mask[sentences[:, None], beams]), cache.length)
+    def _take_slots(self) -> np.ndarray:
+        """Give each beam a free slot of its own. Returns the sentence and the slot of each."""
+        sentences, beams, _ = self._mask.shape
+        used = (self._mask == 0).any(1)
+        if (lacking := beams + int(used.sum(1).max()) - self.slots) > 0:
+            more = lacking + -lacking % _SLOTS
+            self._targets = [functional.pad(memory, (0, 0, 0, more)) for memory in self._targets]
+            self._mask = np.concatenate([self._mask, hiding(np.ones((sentences, beams, more), bool))], 2)
+            self._steps, used = None, (self._mask == 0).any(1)
+        places = np.empty((sentences, beams, 2), np.int64)
+        places[..., 0], places[..., 1] = np.arange(sentences)[:, None], used.argsort(kind="stable")[:, :beams]
+        self._mask[places[..., 0], np.arange(beams), places[..., 1]] = 0
+        return places.reshape(-1, 2)
 
-
-@torch.no_grad()
-def step(params: Params, config: ModelConfig, cache: Cache, tokens: Tensor) -> tuple[Tensor, Cache]:
-    """Read one more token `[sentences, beams]`, and give the states `[sentences, beams, width]`."""
-    table, pre_norm, rows = params["embedding"], config.norm == "pre", tokens.numel()
-    by_head = (*tokens.shape, config.heads, config.width // config.heads)
-    source, (target, places) = cache.source, _with_new_slots(cache.target)
-
-    def enter(block: Params, x: Tensor) -> Tensor:
-        return nn.layer_norm(block["norm"], x) if pre_norm else x
-
-    def leave(block: Params, x: Tensor, branch: Tensor) -> Tensor:
-        return branch.add_(x) if pre_norm else nn.layer_norm(block["norm"], branch.add_(x))
-
-    def attend(block: Params, queries: Tensor, memory: Tensor, mask: Tensor) -> Tensor:
-        _attend(queries[:rows].view(by_head), memory, mask, out=joined[:rows].view(by_head))
-        return products.linear(block["output"], joined)
-
-    position = nn.sinusoidal_positions(tokens.new_full((), cache.length), config.width, table.dtype)
-    x = position.add(functional.embedding(tokens.flatten(), table), alpha=config.width**0.5)  # [rows, width]
-    x = products.padded(x)  # once, and not for each product
-    joined = torch.zeros_like(x)
-    for layer, own, other in zip(params["decoder"]["layers"], target.layers, source.layers, strict=True):
-        block = layer["self_attention"]
-        parts = products.linear(block["qkv"], enter(block, x))
-        own.view(-1, 2 * config.width).index_copy_(0, places, parts[:rows, config.width :])
-        x = leave(block, x, attend(block, parts[:, : config.width], own, target.mask))
-
-        block = layer["cross_attention"]
-        queries = products.linear(block["query"], enter(block, x))
-        x = leave(block, x, attend(block, queries, other, source.mask))
-
-        block = layer["feed_forward"]
-        x = leave(block, x, products.feed_forward(block, enter(block, x), config.activation))
-    states = enter(params["decoder"], x[:rows]).unflatten(0, tokens.shape)
-    return states, Cache(source, target, cache.length + 1)
-
-
-@torch.no_grad()
-def log_probs(params: Params, states: Tensor) -> Tensor:
-    """Of each next token, `[..., vocabulary]`."""
-    weight = params.get("output", params["embedding"])
-    logits = products.linear({"weight": weight, "bias": None}, states.flatten(0, -2))
-    found = fused.log_softmax_(logits) if fused.takes(logits) else torch.log_softmax(logits, -1, out=logits)
-    return found.unflatten(0, states.shape[:-1])
-
-
-def _attend(queries: Tensor, memory: Tensor, mask: Tensor, out: Tensor) -> None:
-    """Write into `out` what `queries` read. Both are `[sentences, beams, heads, width / heads]`."""
-    if fused.takes(queries, memory, mask, out):
-        return fused.attend(queries, memory, mask, out)
-    keys, values = memory.permute(2, 0, 3, 1, 4)
-    mixed = functional.scaled_dot_product_attention(queries.transpose(1, 2), keys, values, mask[:, None])
-    out.copy_(mixed.transpose(1, 2))
-
-
-def _with_new_slots(memory: Memory) -> tuple[Memory, Tensor]:
-    """Give each beam a free slot of its own. Also gives their places among the slots of all sentences."""
-    layers, mask = memory
-    sentences, beams, _ = mask.shape
-    if (lacking := beams - int(mask.amax(1).isinf().sum(1).min())) > 0:
-        more = lacking + -lacking % _SLOTS
-        layers = [torch.cat([x, x.new_zeros(()).expand(sentences, more, *x.shape[2:])], 1) for x in layers]
-        mask = functional.pad(mask, (0, more), value=-torch.inf)
-    slots = mask.amax(1).argsort(stable=True)[:, :beams]
-    firsts = torch.arange(sentences, device=mask.device)[:, None] * mask.shape[2]
-    return Memory(layers, mask.scatter(2, slots[:, :, None], 0)), (firsts + slots).flatten()
+    def _predictions(self, states: list[States], count: int, beams: int) -> Iterator[tuple[slice, Tensor]]:
+        size = max(1, _CPU_ROWS // beams) if self._sources[0].is_cpu else count
+        for start in range(0, count, size):
+            some, rows = slice(start, start + size), slice(start * beams, (start + size) * beams)
+            each = [one.log_probs(x[rows]) for one, x in zip(self._networks, states, strict=True)]
+            log_probs = mean_probability(each).view(-1, beams, each[0].shape[1])
+            # An empty translation would lose the sentence, and can outscore every long one.
+            banned = (PAD, BOS, EOS) if self._length == 1 else (PAD, BOS)
+            log_probs[..., : len(banned)] = -torch.inf  # the marks are the first tokens, in this order
+            if self._length <= self._forced.shape[1]:
+                forced = torch.from_numpy(self._forced[some, self._length - 1]).to(log_probs.device)
+                others = forced[:, None] != torch.arange(log_probs.shape[-1], device=forced.device)
+                log_probs.masked_fill_((others & (forced[:, None] != _FREE))[:, None], -torch.inf)
+            yield some, log_probs

@@ -18,9 +18,12 @@ _LEAST_COST = 16  # of a sentence, in positions: its translation takes room howe
 
 
 def most_workers(device: torch.device) -> int:
-    if device.type != "cpu" or torch.is_autocast_enabled("cpu"):
-        return 1
-    return min(torch.get_num_threads(), _MOST_WORKERS)
+    return min(torch.get_num_threads(), _MOST_WORKERS) if device.type == "cpu" else 1
+
+
+def for_each_call(workers: int) -> int:
+    """The threads that a call of a network may use. The workers share all of them but their own."""
+    return torch.get_num_threads() - workers + 1
 
 
 def by_length(sources: Sequence[Sentence], budget: int, workers: int) -> Iterator[list[int]]:
@@ -38,9 +41,9 @@ def by_length(sources: Sequence[Sentence], budget: int, workers: int) -> Iterato
         start, left = end, left - sum(costs[start:end])
 
 
-def each(fn: Callable[[Job], Result], jobs: Sequence[Job], device: torch.device) -> list[Result]:
+def each(fn: Callable[[Job], Result], jobs: Sequence[Job], workers: int) -> list[Result]:
     """`fn` of each job, with torch's CPU threads shared among them. The longest jobs should come first."""
-    threads, workers = torch.get_num_threads(), min(len(jobs), most_workers(device))
+    threads = torch.get_num_threads()
     if workers < 2:
         return list(map(fn, jobs))
     openmp = _openmp()

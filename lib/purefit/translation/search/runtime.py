@@ -1,0 +1,132 @@
+"""The Transformer one token at a time, by ONNX Runtime on the CPU, in fp32 or int8.
+
+A whole step is one call without Python's lock, on weights that were arranged for the processor once.
+"""
+
+import functools
+import importlib
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from purefit import nn, tree
+from purefit.nn import Params
+from purefit.translation.config import ModelConfig
+from purefit.translation.packing import EOS, Rows, Sentence
+from purefit.translation.search import alone, graphs
+from purefit.translation.search.beams import Hypothesis
+from purefit.translation.search.network import States, Step, Token, hiding
+from purefit.translation.search.writing import Graph
+
+_POSITIONS = 256  # the table of positions grows by a multiple of this
+_Write = Callable[[graphs.ModelGraph], None]
+
+
+def _onnxruntime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or, from its import on, it reports to its makers
+    return importlib.import_module("onnxruntime")
+
+
+def _session(graph: Graph, threads: int) -> Any:
+    library = _onnxruntime()
+    options = library.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.graph_optimization_level = (
+        library.GraphOptimizationLevel.ORT_DISABLE_ALL
+    )  # its fusions are slower
+    options.enable_mem_pattern = False  # it would keep a plan for each shape
+    options.log_severity_level = 4  # errors are raised, and need not be printed too
+    weights = list(map(library.OrtValue.ortvalue_from_numpy, graph.weights.values()))
+    options.add_external_initializers(list(graph.weights), weights)
+    return library.InferenceSession(graph.model(), options, ["CPUExecutionProvider"])
+
+
+@functools.cache
+def _positions(count: int, width: int) -> np.ndarray:
+    return nn.sinusoidal_positions(torch.arange(count, device="cpu"), width).numpy()
+
+
+class RuntimeNetwork:
+    """Of `params` in fp32. Several threads may use it at once, and share its `threads`."""
+
+    def __init__(self, params: Params, config: ModelConfig, *, int8: bool, threads: int) -> None:
+        self._params, self._config = tree.map(lambda x: x.numpy(force=True), params), config
+        self._int8, self._threads = int8, threads
+        self._sessions: dict[_Write, Any] = {}
+        self._lock = threading.Lock()
+
+    def search_alone(
+        self, source: Sentence, limit: int, beam: int, length_penalty: float, n_best: int
+    ) -> list[Hypothesis]:
+        """What `beam_search` finds for one sentence."""
+        inputs = alone.inputs(limit, beam, length_penalty, n_best, len(self._params["embedding"]))
+        inputs |= {"x": self._embedded(np.array([*source, EOS])), "positions": self._positions(0, limit)}
+        outputs = self._session(alone.write_search).run(None, inputs)
+        return alone.hypotheses(outputs, limit, length_penalty, n_best)
+
+    def encode(self, source: Rows) -> Tensor:
+        (sentences, length), width = source.tokens.shape, self._config.width
+        session, x = self._session(graphs.write_encoder), self._embedded(source.tokens.numpy())
+        mask = hiding(source.sentences.numpy()[:, None, None] == 0).repeat(length, 2)
+        memory = np.empty((self._config.decoder_layers, 2, sentences * length, width), np.float32)
+        binding = session.io_binding()
+        binding.bind_cpu_input("x", x)
+        binding.bind_cpu_input("mask", mask)
+        _bind_memory(binding.bind_output, "source", memory)
+        session.run_with_iobinding(binding)
+        return torch.from_numpy(memory.reshape(-1, 2, sentences, length, width))
+
+    def step_on(self, source: Tensor, source_mask: np.ndarray, target: Tensor) -> Step:
+        session = self._session(graphs.write_step)
+        binding, bound = session.io_binding(), (source.numpy(), target.numpy(), source_mask[:, None].copy())
+        _bind_memory(binding.bind_input, "source", bound[0])
+        _bind_memory(binding.bind_input, "target", bound[1])
+        _bind_memory(binding.bind_output, "written", bound[1])  # so a step writes its slots, and copies none
+        binding.bind_cpu_input("source_mask", bound[2])
+
+        def step(token: Token, _kept_alive: Any = bound) -> States:
+            x = self._embedded(token.ids[:, None], token.position)
+            mask, states = token.mask[:, None], np.empty_like(x)
+            binding.bind_cpu_input("x", x)
+            binding.bind_cpu_input("mask", mask)
+            binding.bind_cpu_input("places", token.places)
+            _bind(binding.bind_output, "states", states)
+            session.run_with_iobinding(binding)
+            return states
+
+        return step
+
+    def log_probs(self, states: States) -> Tensor:
+        return torch.from_numpy(self._session(graphs.write_output).run(["log_probs"], {"states": states})[0])
+
+    def _session(self, write: _Write) -> Any:
+        with self._lock:
+            if write not in self._sessions:
+                write(graph := graphs.ModelGraph(self._params, self._config, int8=self._int8))
+                self._sessions[write] = _session(graph, self._threads)
+            return self._sessions[write]
+
+    def _embedded(self, tokens: np.ndarray, start: int = 0) -> np.ndarray:
+        """`[rows, width]`, from tokens `[..., length]` whose positions count from `start`."""
+        x = self._params["embedding"][tokens] * np.float32(self._config.width**0.5)
+        return (x + self._positions(start, start + tokens.shape[-1])).reshape(-1, self._config.width)
+
+    def _positions(self, start: int, end: int) -> np.ndarray:
+        return _positions(end + -end % _POSITIONS, self._config.width)[start:end]
+
+
+def _bind(bind: Callable[..., None], name: str, x: np.ndarray) -> None:
+    """The runtime gets a bare pointer to `x`, which must outlive its use."""
+    assert x.flags.c_contiguous and x.dtype == np.float32
+    bind(name, "cpu", 0, np.float32, x.shape, x.ctypes.data)
+
+
+def _bind_memory(bind: Callable[..., None], side: str, memory: np.ndarray) -> None:
+    parts = (part for layer in memory for part in layer)
+    for name, part in zip(graphs.memory_names(side, len(memory)), parts, strict=True):
+        _bind(bind, name, part)

@@ -1,0 +1,89 @@
+"""Writing an ONNX graph."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+FLOAT, INT, BOOL = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64, onnx.TensorProto.BOOL
+
+
+class Graph:
+    """A graph that is being written. Its values are known by their names."""
+
+    def __init__(self) -> None:
+        self.weights: dict[str, np.ndarray] = {}  # they stay outside the model, which holds at most 2 GB
+        self._nodes: list[onnx.NodeProto] = []
+        self._inputs: list[onnx.ValueInfoProto] = []
+        self._constants: list[onnx.TensorProto] = []
+        self._outputs: dict[str, str] = {}
+        self._names = map("%{}".format, itertools.count())
+
+    def model(self) -> bytes:
+        weights = [
+            onnx.TensorProto(
+                name=name,
+                dims=x.shape,
+                data_type=helper.np_dtype_to_tensor_dtype(x.dtype),
+                data_location=onnx.TensorProto.EXTERNAL,
+                external_data=[onnx.StringStringEntryProto(key="location", value="memory")],
+            )
+            for name, x in self.weights.items()
+        ]
+        for node in self._nodes:  # outputs get their names so, since an Identity node would copy them
+            for names in (node.input, node.output):
+                names[:] = [self._outputs.get(name, name) for name in names]
+        outputs = list(map(helper.make_empty_tensor_value_info, self._outputs.values()))
+        graph = helper.make_graph(self._nodes, "graph", self._inputs, outputs, [*self._constants, *weights])
+        versions = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+        return helper.make_model(graph, opset_imports=versions, ir_version=11).SerializeToString()
+
+    def input(self, name: str, rank: int, kind: int = FLOAT) -> str:
+        self._inputs.append(_typed(name, rank, kind))
+        return name
+
+    def output(self, name: str, value: str) -> None:
+        self._outputs[value] = name
+
+    def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        return self.ops(kind, 1, *inputs, **attributes)[0]
+
+    def ops(self, kind: str, count: int, *inputs: str, **attributes: Any) -> list[str]:
+        """An operator with `count` results."""
+        names = list(itertools.islice(self._names, count))
+        self._nodes.append(helper.make_node(kind, inputs, names, **attributes))
+        return names
+
+    def constant(self, value: Any) -> str:
+        self._constants.append(numpy_helper.from_array(np.asarray(value), name := next(self._names)))
+        return name
+
+    def weight(self, value: np.ndarray) -> str:
+        self.weights[name := next(self._names)] = np.ascontiguousarray(value)
+        return name
+
+    def loop(
+        self,
+        most: str,
+        carried: Sequence[tuple[str, int, int]],
+        body: Callable[..., tuple[str, list[str], list[str]]],
+    ) -> list[str]:
+        """Repeat `body(number, *carried) -> (whether to go on, carried, recorded)`, at most `most` times.
+
+        Each of `carried` is its first value, its rank and its type. Returns the recorded values, stacked.
+        """
+        kinds = [(0, INT), (0, BOOL), *(one[1:] for one in carried)]
+        inputs = [_typed(next(self._names), *kind) for kind in kinds]
+        outer, self._nodes = self._nodes, []
+        goes_on, new, recorded = body(inputs[0].name, *(one.name for one in inputs[2:]))
+        outputs = list(map(helper.make_empty_tensor_value_info, [goes_on, *new, *recorded]))
+        inner, self._nodes = helper.make_graph(self._nodes, "body", inputs, outputs), outer
+        firsts = [self.constant(True), *(one[0] for one in carried)]
+        return self.ops("Loop", len(new) + len(recorded), most, *firsts, body=inner)[len(new) :]
+
+
+def _typed(name: str, rank: int, kind: int) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, kind, [None] * rank)
