@@ -22,6 +22,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, logging
 import purefit as pf
 from benchmarks.memory import resident
 from benchmarks.peers.turns import caches_in
+from purefit.distributed import buckets
 
 RATE, WARM_UP = 1e-4, 2  # steps that are not timed
 
@@ -115,6 +116,21 @@ def sent_on_loopback():
     return int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())
 
 
+def activation_bytes(layers, shape):
+    """What a forward pass saves for the backward pass, and two gradients of the logits."""
+    net, saved = network(layers), {}
+
+    def note(x):
+        saved[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        output = net(input_ids=(tokens := torch.zeros(shape, dtype=torch.int64)), labels=tokens)
+    for weight in net.parameters():
+        saved.pop(weight.data_ptr(), None)
+    return sum(saved.values()) + 2 * output.logits.nbytes
+
+
 def race(names, ranks, steps, layers, shape):
     """For each contestant: the seconds of each timed step, the bytes that a rank sends in one, its peak."""
     with tempfile.TemporaryDirectory() as folder:
@@ -159,21 +175,23 @@ def main(
     """
     sizes = [x.nbytes for x in network(layers, "meta").parameters()]
     weights, share = sum(sizes), (ranks - 1) / ranks
-    print(f"{weights / 4e6:.0f}M parameters: {weights / 1e6:.0f} MB, the largest {max(sizes) / 1e6:.0f} MB")
-    print("| | seconds a step (range) | of the peer's | peak | of the peer's | state, by formula ", end="")
+    unit, activations = max(*sizes, buckets.BUCKET_BYTES), activation_bytes(layers, (rows, length))
+    print(f"W = {weights / 1e6:.0f} MB, U = {unit / 1e6:.0f} MB, A = {activations / 1e6:.0f} MB")
+    print("| | seconds a step (range) | of the peer's | peak | of the peer's | by formula ", end="")
     print(f"| sent | by formula |\n{'|---' * 8}|")
     everyone = list(CONTESTANTS)
     for is_sharded in [True] * sharded + [False] * unsharded:
         names = (everyone[:3] if is_sharded else everyone[3:])[: 2 + compiled]
         results = race(names, ranks, steps, layers, (ranks * rows, length))
         peer_seconds, _, peer_peak = results[names[0]]
-        state, expected = 4 * weights / (ranks if is_sharded else 1), (2 + is_sharded) * weights * share
+        memory = activations + (4 * weights / ranks + 6 * unit if is_sharded else 5 * weights + 3 * unit)
+        expected = (2 + is_sharded) * weights * share
         for name, (seconds, sent, peak) in results.items():
             median = statistics.median(seconds)
             print(
                 f"| `{name}` | {median:.2f} ({min(seconds):.2f} to {max(seconds):.2f}) "
                 f"| {median / statistics.median(peer_seconds):.2f} | {peak / 1e6:,.0f} MB "
-                f"| {peak / peer_peak:.2f} | {state / 1e6:,.0f} MB | {sent / 1e6:,.0f} MB "
+                f"| {peak / peer_peak:.2f} | {memory / 1e6:,.0f} MB | {sent / 1e6:,.0f} MB "
                 f"| {expected / 1e6:,.0f} MB |",
                 flush=True,
             )

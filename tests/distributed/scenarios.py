@@ -19,7 +19,7 @@ from torch.utils import data
 import purefit as pf
 from purefit import cli
 from purefit.compiler.lowering import Options
-from purefit.distributed import reduce
+from purefit.distributed import buckets
 from tests import helpers
 
 
@@ -173,7 +173,7 @@ def poisoned():
 
 
 def small_buckets():
-    with mock.patch.object(reduce, "_BUCKET_BYTES", 100):
+    with mock.patch.object(buckets, "BUCKET_BYTES", 100):
         return by_hand(pf.all_reduce)
 
 
@@ -233,9 +233,9 @@ def traffic():
     net[1].requires_grad_(False)
     model = pf.from_module(net)
     grad_fn, sizes = outside(pf.gradient(pf.supervised(model, "cross_entropy"))), {}
-    for limit in (reduce._BUCKET_BYTES, 4096):  # noqa: SLF001
+    for limit in (buckets.BUCKET_BYTES, 4096):
         with (
-            mock.patch.object(reduce, "_BUCKET_BYTES", limit),
+            mock.patch.object(buckets, "BUCKET_BYTES", limit),
             mock.patch("torch.distributed.all_reduce", wraps=torch.distributed.all_reduce) as spy,
         ):
             loss = grad_fn(model.params, model.buffers, ready_batches(), pf.random.key(0))[1]

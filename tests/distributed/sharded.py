@@ -337,6 +337,35 @@ def watched_passes(place, jit):
     return events
 
 
+def gathers_under_remat():
+    """Of a step through two blocks of six units each."""
+    blocks = [nn.Sequential(*(nn.Linear(10, 10, bias=False) for _ in range(6)), nn.Tanh()) for _ in range(2)]
+    for block in blocks:
+        block.forward = pf.remat(block.forward)
+    model = pf.shard(nn.Sequential(*blocks, nn.Linear(10, 10, bias=False)).double())
+    arguments = model.params, {}, (torch.ones(2, 10), torch.ones(2, 10)), pf.random.key(0)
+    (grad_fn := alone(pf.supervised(model, "mse")))(*arguments)
+    with mock.patch.object(
+        units.Unit, "start_gather", autospec=True, side_effect=units.Unit.start_gather
+    ) as spy:
+        grad_fn(*arguments)
+    return spy.call_count
+
+
+def kept_gradients():
+    """Those of a first call and a copy of them, after two more calls; and what is left of those two's."""
+    model, key = pf.from_module(built()), pf.random.key(0)
+    grad_fn = alone(pf.supervised(model, "cross_entropy"))
+    first = grad_fn(model.params, {}, examples(), key)[0]
+    copies, later = pf.tree.map(torch.clone, first), []
+    for count in (3, 4):
+        later.append(
+            weakref.ref(grad_fn(model.params, {}, examples(count), key)[0]["scale"].untyped_storage())
+        )
+    del grad_fn
+    return first, copies, [one() for one in later]
+
+
 def unseeded():
     return whole(pf.shard(built(seed=pf.distributed.world().rank)).params)
 
@@ -488,6 +517,8 @@ def on_two(folder):
     return found | {
         "commands": commands(folder),
         "bf16": in_bf16(),
+        "remat gathers": gathers_under_remat(),
+        "kept": kept_gradients(),
         "unseeded": unseeded(),
         "donation": donation(),
         "files": from_files(folder),

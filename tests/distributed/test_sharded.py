@@ -97,6 +97,16 @@ def test_three_ranks_that_overlap_their_all_reduce_resume_to_the_bit(jobs):
     assert_identical(*jobs[3][2]["overlapped"])
 
 
+def test_gradients_that_are_kept_stay_and_others_are_freed(jobs):
+    first, copies, later = jobs[2][0]["kept"]
+    assert_identical(first, copies)
+    assert later == [None, None]
+
+
+def test_remat_gathers_no_weight_a_third_time(jobs):
+    assert jobs[2][0]["remat gathers"] == 2 * 12 + 1
+
+
 def test_all_ranks_get_the_first_ranks_weights(jobs):
     assert_identical([rank["unseeded"] for rank in jobs[2]], [pf.from_module(sharded.built()).params] * 2)
 

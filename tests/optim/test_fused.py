@@ -147,6 +147,6 @@ def test_a_large_leaf_is_updated_in_pieces_as_it_would_be_whole(monkeypatch):
     )
     state, one = pf.init_state(params, optimizer), torch.ones((), dtype=torch.float64)
     arguments = optimizer, {**grads, "w": grads["w"].T}, None, one / 2, one, one.bool()
-    expected = applying.descend((state.params, state.opt_state), *arguments)
+    expected = descend((state.params, state.opt_state), *arguments)
     update = fused.in_place(optimizer, state.params, state.opt_state)
     assert_close(update((state.params, state.opt_state), *arguments), expected)

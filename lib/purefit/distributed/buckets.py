@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from purefit._internal import groups, heap
+from purefit._internal import groups, heap, torch_private
 
 BUCKET_BYTES = 25 * 2**20
 
@@ -32,7 +32,16 @@ class Buckets:
     sum is rounded in the same way, whenever its terms came.
     """
 
-    def __init__(self, like: Sequence[Tensor], order: Iterable[int], device: torch.device, terms: int = 1):
+    def __init__(
+        self,
+        like: Sequence[Tensor],
+        order: Iterable[int],
+        device: torch.device,
+        terms: int = 1,
+        spare: dict[int, Tensor] | None = None,
+    ) -> None:
+        """`spare` keeps the memory for the next step: on a CPU, fresh pages cost more than the copying."""
+        self._spare = {} if spare is None or device.type != "cpu" else spare
         self._like, self._device = like, device
         self._members = list(grouped(like, order))
         self._bucket_of = {index: number for number, some in enumerate(self._members) for index in some}
@@ -65,10 +74,17 @@ class Buckets:
     def _sum(self, index: int) -> Tensor:
         if (number := self._bucket_of[index]) not in self._flats:
             sizes = [self._like[one].numel() for one in self._members[number]]
-            flat = self._flats[number] = blank(sum(sizes), self._like[index].dtype, self._device)
+            flat = self._flats[number] = self._memory(number, sum(sizes), self._like[index].dtype)
             for one, part in zip(self._members[number], flat.split(sizes), strict=True):
                 self._sums[one] = part.view(self._like[one].shape)
         return self._sums[index]
+
+    def _memory(self, number: int, size: int, dtype: torch.dtype) -> Tensor:
+        """That of the last step's bucket, unless someone still has one of its sums."""
+        old = self._spare.get(number)
+        if old is None or (len(old), old.dtype) != (size, dtype) or not torch_private.are_sole_owners([old]):
+            self._spare[number] = blank(size, dtype, self._device)
+        return self._spare[number]
 
     def _send(self) -> None:
         for index in set(self._members[number := len(self._sent)]) - self._begun:

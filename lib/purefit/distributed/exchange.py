@@ -23,6 +23,7 @@ from purefit.distributed.world import gather, sendable
 _DONE, _REDUCE, _GATHER_IN_BACKWARD, _GATHER_IN_FORWARD, _FAILED = range(5)
 _UNITS = 2**20
 _HELD = 3  # units that stay gathered, at most, beside one that is on its way
+_HELD_IN_BACKWARD = 12  # a block under `remat` needs each of its units twice there, and no other unit stays
 
 
 class Route:
@@ -81,9 +82,10 @@ class Exchange:
         expected = self._route.needed[len(self._needed) :]
         self._is_on_route &= expected[:1] == [unit]
         self._needed.append(unit)
-        coming = expected[1 : 1 + _HELD] if self._is_on_route else []
+        most = _HELD_IN_BACKWARD if self._is_in_backward and self._is_on_route else _HELD
+        coming = expected[1 : 2 * most] if self._is_on_route else []
         recent = [one for one in self._held if one != unit and (one in coming or not self._is_on_route)]
-        self._held = {one: self._held[one] for one in (*recent[1 - _HELD :], unit) if one in self._held}
+        self._held = {one: self._held[one] for one in (*recent[1 - most :], unit) if one in self._held}
         for one in (unit, *coming[:1]):
             if one not in self._held and one not in self._arriving:
                 self._request(*self._gather_vote(one))

@@ -49,6 +49,7 @@ class AllReduced:
 
     grad_fn: GradFn
     _routes: Routes = field(default_factory=Routes, repr=False, compare=False)
+    _spare: dict[int, Tensor] = field(default_factory=dict, repr=False, compare=False)
 
     def __call__(self, params: Tree, buffers: Tree, batch: Any, key: Key) -> tuple[Tree, Loss]:
         stay_in_python()
@@ -82,7 +83,8 @@ class AllReduced:
     ) -> tuple[Tree, Loss]:
         leaves, structure = optree.tree_flatten(params)
         terms = len(batch) if type(self.grad_fn) is Accumulated and isinstance(batch, list) else 1
-        sums = buckets.Buckets(leaves, self._routes.orders(params, None)[0][::-1], leaves[0].device, terms)
+        order = reversed(self._routes.orders(params, None)[0])
+        sums = buckets.Buckets(leaves, order, leaves[0].device, terms, self._spare)
         with streaming.received_by(sums if counts else None):
             loss = self._loss(self._streamed(), params, buffers, batch, key)
         grads = structure.unflatten(sums.finish())
