@@ -106,7 +106,7 @@ def metrics():
 
 def outcome(run):
     rows = [{name: x for name, x in row.items() if name != "time"} for row in run.history]
-    return pf.tree.to_device((run.model.params, run.model.buffers, rows), "cpu")
+    return pf.tree.to_device((pf.distributed.whole(run.model.params), run.model.buffers, rows), "cpu")
 
 
 def fit(train, net=None, **options):
@@ -223,6 +223,7 @@ COMPILED = {
 ON_GPUS = {
     "train": lambda device: by_hand(outside, 2, device=device),
     "fit": lambda device: fit(labelled(5), batch_size=4, device=device),
+    "sharded": lambda device: fit(labelled(5), batch_size=4, device=device, shard=True),
     "predict": predict,
 }
 

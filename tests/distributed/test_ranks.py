@@ -69,7 +69,7 @@ def test_each_rank_computes_only_its_share(ranks):
 def test_gradients_go_once_an_update_in_few_buckets_and_frozen_weights_stay_home(ranks):
     parameters, sizes, small_sizes, _ = ranks[0]["traffic"]
     assert sizes == [parameters + 2]  # with the loss and its weight
-    assert len(small_sizes) == 3 and sum(small_sizes) == parameters + 2
+    assert len(small_sizes) == 4 and sum(small_sizes[:3]) == parameters and small_sizes[3] == 2
 
 
 def test_a_log_keeps_no_bucket_alive(ranks):
