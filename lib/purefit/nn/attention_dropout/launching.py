@@ -54,7 +54,7 @@ def _launch(kernel: Any, call: Attention, split: Tensor, *others: Any) -> None:
     padded = max(16, kernels.triton.next_power_of_2(max(depth, value_depth)))
     # By rule, since a search by the clock would change the rounding from run to run. The tiles fit the
     # 99 KiB of shared memory that the smallest of these GPUs have.
-    row_bytes = padded * split.itemsize
+    row_bytes = padded * (8 if split.dtype is torch.float32 else 2)  # float32 is multiplied in two halves
     block = 64 if row_bytes <= 128 else 32 if row_bytes <= 512 else 16
     with torch.cuda.device_of(split):
         kernel[(batch * heads * math.ceil(split.shape[2] / block),)](
@@ -71,7 +71,7 @@ def _launch(kernel: Any, call: Attention, split: Tensor, *others: Any) -> None:
             value_depth=value_depth,
             padded=padded,
             block=block,
-            num_stages=2,
+            num_stages=2 if row_bytes <= 1024 else 1,
         )
 
 
