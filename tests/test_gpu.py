@@ -211,7 +211,7 @@ def test_a_translation_update_has_few_launches_outside_its_graphs(precision):
     names = [event.name for event in events_of(lambda: jitted(state, batch))]
     assert names.count("cudaGraphLaunch") >= 7
     launches = [name for name in names if "LaunchKernel" in name or name.startswith("cudaMemcpy")]
-    assert len(launches) - len(pf.tree.leaves(first.params)) <= 40
+    assert len(launches) <= 40
 
 
 def test_the_moving_average_of_a_leaf_is_one_launch():
@@ -277,3 +277,11 @@ def test_one_program_takes_any_length():
     step, state = training(build(lambda: nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 3))).cuda())
     batches = on_gpu([(normal(rows, 3), normal(rows, 3, seed=1)) for rows in (4, 7, 5, 9)])
     assert_close(fold(pf.jit(step, dynamic=True), state, batches), fold(step, state, batches), 1e-9)
+
+
+def test_batches_of_data_that_lies_on_the_gpu_cost_no_wait():
+    data = normal(32, 3)
+    batches = pf.data.batches(data.cuda(), 8)
+    with refusing_waits():
+        found = list(batches.epoch())
+    assert_identical(found, on_gpu(list(pf.data.batches(data, 8).epoch())))

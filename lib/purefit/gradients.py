@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from purefit import random, tree
-from purefit._internal import autograd, shards, summing, torch_private
+from purefit._internal import autograd, memory, shards, summing, torch_private
 from purefit._internal.interception import call_part, is_free_to_read, stay_in_python
 from purefit._internal.opaque import opaque
 from purefit.errors import ConfigError, PurefitError, WrongTypeError
@@ -268,7 +268,7 @@ class Accumulated:
 
     def __call__(self, params: Tree, buffers: Tree, batch: Sequence[Any], key: Key) -> _Result:
         stay_in_python()
-        return self.added_to(tree.map(torch.zeros_like, params), params, buffers, batch, key)
+        return self.added_to(_zeros_like(params), params, buffers, batch, key)
 
     def added_to(self, grads: Tree, params: Tree, buffers: Tree, batch: Sequence[Any], key: Key) -> _Result:
         """The sum, begun from `grads`. They are `None` for a gradient function that gives none."""
@@ -287,6 +287,16 @@ class Accumulated:
             summed = loss if summed is None else summed.plus(loss)
         assert summed is not None
         return grads, summed
+
+
+def _zeros_like(params: Tree) -> Tree:
+    """On a GPU, in a few launches and not in one for each leaf."""
+    leaves: _Tensors
+    leaves, structure = optree.tree_flatten(params)
+    if not leaves or not all(memory.is_real(x) and not x.is_cpu for x in leaves):
+        return tree.map(torch.zeros_like, params)
+    torch_private.zero_all(zeros := list(map(torch.empty_like, leaves)))
+    return structure.unflatten(zeros)
 
 
 def _add_micro_batch(

@@ -215,6 +215,11 @@ def test_a_shallow_copy_of_a_layer_has_tables_of_its_own():
     assert torch_private.buffers_of(twin)["running_var"].equal(-layer.running_var) and twin.eps == layer.eps
 
 
+def test_zeroing_many_tensors():
+    torch_private.zero_all(tensors := [torch.ones(2), torch.ones(())])
+    assert not any(x.any() for x in tensors)
+
+
 def test_copying_many_tensors_and_asserting_on_the_device():
     torch_private.copy_all(targets := [torch.zeros(1), torch.zeros(2)], [torch.ones(1), torch.ones(2)])
     assert torch.cat(targets).all()

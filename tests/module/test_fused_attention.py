@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import purefit as pf
+from purefit.benchmarking.flops import count_flops
 from purefit.nn import attention
 from purefit.nn.attention_dropout import explicit, fused, launching
 from tests.helpers import assert_close, fold, with_gradients
@@ -84,6 +85,15 @@ def test_faulty_kernels_are_not_used(fault, said, monkeypatch):
     monkeypatch.setattr(launching, "_agrees", launching._agrees.__wrapped__)  # noqa: SLF001
     with pytest.warns(UserWarning, match=said):
         assert_close(with_gradients(*prepared(CASES["padding"], torch.float32)), expected, 1e-5)
+
+
+def test_the_operator_counts_as_the_products_that_it_stands_for(monkeypatch):
+    def count():
+        return count_flops(lambda: with_gradients(*prepared(CASES["odd depths"], torch.float32)))
+
+    expected = count()
+    fuse(monkeypatch)
+    assert count() == expected > 0
 
 
 def test_the_operator_keeps_no_scores_for_the_backward_pass():

@@ -244,7 +244,7 @@ def take(batch: Any, rows: Tensor, size: int) -> Any:
             sequences = rnn.unpack_sequence(part)
             return rnn.pack_sequence([sequences[row] for row in rows.tolist()], enforce_sorted=False)
         if isinstance(part, Tensor) and part.shape[:1] == (size,):
-            return part.detach().index_select(0, rows.to(part.device))
+            return part.detach().index_select(0, rows if part.is_cpu else to_device(rows, part.device))
         if isinstance(part, np.ndarray) and part.shape[:1] == (size,):
             picked = part[rows.numpy()]
             if picked.dtype.kind not in "biufc":

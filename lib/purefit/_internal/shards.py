@@ -24,6 +24,11 @@ def is_sharded(leaf: Any) -> bool:
 
 
 def any_in(tree: _Tree) -> bool:
+    # A single process has none, and a small step would feel the walk. Dynamo cannot take it at all.
+    if torch.compiler.is_dynamo_compiling() or not (
+        distributed.is_available() and distributed.is_initialized()
+    ):
+        return False
     return any(kind.__name__ == "DTensor" for kind in set(map(type, optree.tree_leaves(tree))))
 
 

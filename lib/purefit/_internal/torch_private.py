@@ -187,6 +187,10 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
+def zero_all(tensors: list[Tensor]) -> None:
+    torch._foreach_zero_(tensors)
+
+
 def scaled_all(tensors: list[Tensor], factor: Tensor) -> Sequence[Tensor]:
     return torch._foreach_mul(tensors, factor)
 

@@ -21,6 +21,8 @@ def count_flops(call: Call) -> int:
         aten.mv: lambda matrix, *_, **__: 2 * matrix.numel(),
         aten.addmv: lambda bias, matrix, *_, **__: 2 * matrix.numel(),
         aten.addmm_: lambda bias, left, right, *_, **__: 2 * left.numel() * right[1],
+        torch.ops.purefit.dropout_attention: _attention,
+        torch.ops.purefit.dropout_attention_backward: lambda up, rows, mask, *x, **_: 2 * _attention(*x),
     }
     counter: Any = FlopCounterMode(display=False, custom_mapping=missing)
     counter.mod_tracker = _NoModules()
@@ -28,6 +30,11 @@ def count_flops(call: Call) -> int:
     with torch.compiler.set_stance("force_eager"), eagerly(), _countable_attention(), counter:
         wait(call())
     return counter.get_total_flops()
+
+
+def _attention(queries: torch.Size, keys: torch.Size, values: torch.Size, *_: Any, **__: Any) -> int:
+    """Its two products, as the CPU runs them."""
+    return 2 * queries[:3].numel() * keys[2] * (keys[3] + values[3])
 
 
 class _NoModules(AbstractContextManager[Any]):

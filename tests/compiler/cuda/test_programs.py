@@ -56,7 +56,6 @@ def test_a_translation_update_has_few_launches_outside_its_graphs():
     state = fold(jitted, state, [batch] * 2)
     with stand_in.Launches() as launches:
         jitted(state, batch)
-    del launches.counts["zeros_like"]
     assert launches.counts.pop("replay") == 7  # two splits of keys, four micro-batches and the update
     assert launches.counts.total() <= 21, launches.counts
 

@@ -1,12 +1,12 @@
 """Attention with dropout as one operator each way, which keeps no scores for the backward pass."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from purefit._internal import torch_private
+from purefit._internal import library, torch_private
 from purefit.nn.attention_dropout import explicit
 from purefit.nn.attention_dropout.explicit import Attention
 from purefit.nn.layers import product_dtype
@@ -93,14 +93,8 @@ def _run_backward(upstream: Tensor, by_row: list[Tensor], learns_mask: bool, *ar
     return grads
 
 
-def _define(name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
-    torch.library.define(f"purefit::{name}", f"({schema}) -> Tensor[]")
-    torch.library.impl(f"purefit::{name}", "default", run)
-    torch.library.register_fake(f"purefit::{name}", allocate)
-    return getattr(torch.ops.purefit, name).default
-
-
-_UPSTREAM = "Tensor upstream, Tensor[] by_row, bool learns_mask"
-_forward = _define("dropout_attention", _CALL, _run_forward, _new_results)
-_backward = _define("dropout_attention_backward", f"{_UPSTREAM}, {_CALL}", _run_backward, _new_grads)
+_BACKWARD = f"(Tensor upstream, Tensor[] by_row, bool learns_mask, {_CALL}) -> Tensor[]"
+_define = functools.partial(library.define, any_device=True)
+_forward = _define("dropout_attention", f"({_CALL}) -> Tensor[]", _run_forward, _new_results)
+_backward = _define("dropout_attention_backward", _BACKWARD, _run_backward, _new_grads)
 _apply: Any = _Fused.apply
