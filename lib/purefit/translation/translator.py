@@ -21,13 +21,12 @@ from purefit.translation.packing import Sentence
 from purefit.translation.search import batch, threads
 from purefit.translation.search.batch import EXTRA_TOKENS as EXTRA_TOKENS
 from purefit.translation.search.batch import Part
-from purefit.translation.search.beams import Hypothesis
 from purefit.translation.search.choosing import Networks
-from purefit.translation.search.network import Network
+from purefit.translation.search.network import Hypothesis, Network
 from purefit.translation.search.sampling import Sampling
 from purefit.translation.tokenizer import Tokenizer, clean
 
-_BATCH_TOKENS = 16_384  # source positions, times the beam
+_BATCH_TOKENS = 8192  # source positions, times the beam; twice as many on a GPU
 _READ_AHEAD = 1000  # lines
 _BOUNDARIES = [re.compile(pattern) for pattern in (r"(?<=[.!?]) ", r"(?<=[,;:]) ", r" ", r"(?<=.)(?=.)")]
 
@@ -120,7 +119,8 @@ class BaseTranslator(abc.ABC):
                 return batch.samples(networks, parts, n_best, key, sampling)
             return batch.search(networks, parts, beam, length_penalty, n_best)
 
-        budget, int8 = _BATCH_TOKENS // max(beam, n_best), precision == "int8"
+        budget = _BATCH_TOKENS * (1 if self._device.type == "cpu" else 2) // max(beam, n_best)
+        int8 = precision == "int8"
         read = chunks(_with_prefixes(lines, prefix), read_ahead, waiting)
         return itertools.chain.from_iterable(self._translated(chunk, find, budget, int8) for chunk in read)
 

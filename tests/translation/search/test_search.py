@@ -83,14 +83,17 @@ def test_a_sentence_does_not_depend_on_its_neighbours(seed, beam):
 
 
 @given(
-    st.integers(0, 10_000), st.integers(1, 4), st.sampled_from([5, 512, 513, 640, 1001]), st.integers(1, 8)
+    st.integers(0, 10_000),
+    st.integers(1, 4),
+    st.sampled_from([5, 512, 513, 640, 1001, 1009]),
+    st.integers(1, 8),
 )
 def test_the_likeliest_continuations_are_those_of_a_plain_top_k(seed, beams, size, count):
     generator = torch.Generator().manual_seed(seed)
-    log_probs = torch.randn(3, beams, size, generator=generator, dtype=torch.float64)
-    log_probs[0, :, -3:] += 5  # they may be in no block
+    log_probs = torch.randn(3, beams, size, generator=generator)
+    log_probs[0, :, -3:] += 5  # all in the last block, which may be short
     log_probs[1, :, :2] = -torch.inf
-    scores = torch.randn(3, beams, generator=generator, dtype=torch.float64)
+    scores = torch.randn(3, beams, generator=generator)
     expected = (scores[:, :, None] + log_probs).flatten(1).topk(min(count, beams * size))
     sums, parents, tokens = map(torch.tensor, likeliest(log_probs, scores.numpy(), count))
     assert sums.equal(expected.values) and (parents * size + tokens).equal(expected.indices)
@@ -120,11 +123,11 @@ def test_models_that_always_end_never_end_or_are_broken_give_one_result_each(sea
     assert len(results([math.nan] * 4)) == 2
 
 
-def test_a_prefix_that_could_not_win_in_eight_free_tokens_is_given_up():
+def test_a_prefix_that_could_not_win_in_four_free_tokens_is_given_up():
     def model(sentence, prefix):  # to end at once scores -1, and to go on costs 2 once
         return torch.tensor([-99, -99, -1.0, -2.0] if len(prefix) == 1 else [-99, -99, -99, 0.0])
 
-    for penalty, steps in ((0.8, 1), (0.9, 30)):  # 2 / (14 / 6) ** penalty is 1.02 and 0.93
+    for penalty, steps in ((1.3, 1), (1.4, 30)):  # 2 / (10 / 6) ** penalty is 1.03 and 0.98
         decoder = ToyDecoder(model, 1)
         [[found]] = beam_search(decoder, np.array([30]), 2, penalty)
         assert (decoder.steps, found.tokens) == (steps, [3] * 30 if steps > 1 else [])

@@ -3,6 +3,7 @@
 For a lone sentence and a small model, Python between the steps would take as long as the steps.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -10,9 +11,8 @@ import numpy as np
 
 from purefit.translation.packing import BOS, EOS
 from purefit.translation.search import beams
-from purefit.translation.search.beams import Hypothesis
 from purefit.translation.search.graphs import ModelGraph
-from purefit.translation.search.network import hiding
+from purefit.translation.search.network import Hypothesis, hiding
 from purefit.translation.search.writing import FLOAT, INT
 
 MAX_BEAM = 16  # no slot is used twice here, so attention grows with the square of the beam
@@ -29,13 +29,15 @@ def write_search(graph: ModelGraph) -> None:
     divisors, largest_divisors = graph.input("divisors", 1), graph.input("largest_divisors", 1)
     beam, twice, each, n_best = (graph.input(name, 1, INT) for name in ("beam", "twice", "each", "n_best"))
 
+    attend = functools.partial(graph.attend, shape)
+
     def write(part: str, rows: str) -> str:
         return op("Concat", part, op("Reshape", rows, shape), axis=1)
 
     def step(number: str, last: str, scores: str, best: str, mask: str, *target: str) -> Any:
         x = op("Add", op("Gather", table, last), op("Gather", positions, number))
         mask = op("Concat", mask, own_slots, axis=3)
-        states, written = graph.decode(x, shape, source, "", target, mask, write)
+        states, written = graph.decode(x, source, "", target, mask, write, attend)
         log_probs, tokens = graph.ops("TopK", 2, graph.log_probs(states), each)
         # As in `decoding`, no translation has PAD or BOS, or is empty.
         banned = op("Less", tokens, op("Gather", constant([_MARKS, EOS]), op("Sign", number)))

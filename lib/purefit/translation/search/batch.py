@@ -9,11 +9,9 @@ from torch import Tensor
 
 from purefit import random
 from purefit.translation.packing import Sentence
-from purefit.translation.search import alone, beams
-from purefit.translation.search.beams import Hypothesis
+from purefit.translation.search import beams
 from purefit.translation.search.decoding import CachedDecoder
-from purefit.translation.search.network import Network
-from purefit.translation.search.runtime import RuntimeNetwork
+from purefit.translation.search.network import Hypothesis, Network
 from purefit.translation.search.sampling import Sampling, sample
 
 EXTRA_TOKENS = 50  # a translation is at most this much longer than its source, as in the paper
@@ -36,11 +34,10 @@ class Part(NamedTuple):
 def search(
     networks: Sequence[Network], parts: Sequence[Part], beam: int, length_penalty: float, n_best: int
 ) -> list[list[Hypothesis]]:
-    network, part = networks[0], parts[0]
-    is_alone = len(networks) == len(parts) == 1 and not part.prefix and beam <= alone.MAX_BEAM
-    if is_alone and isinstance(network, RuntimeNetwork):
+    if len(networks) == len(parts) == 1 and not (part := parts[0]).prefix:
         penalty = 0.0 if beam == 1 else length_penalty  # so that a beam of one is greedy search
-        return [network.search_alone(part.source, part.limit, beam, penalty, n_best)]
+        if found := networks[0].search_alone(part.source, part.limit, beam, penalty, n_best):
+            return [found]
     if beam == 1:
         return [[found] for found in beams.greedy_search(*_decoder(networks, parts))]
     return beams.beam_search(*_decoder(networks, parts), beam, length_penalty, n_best)

@@ -5,7 +5,7 @@ The bookkeeping is NumPy's, whose small operations take a fraction of the time o
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -13,18 +13,12 @@ from torch import Tensor
 from purefit.translation.config import check_search
 from purefit.translation.packing import BOS, EOS
 from purefit.translation.search.decoding import Decoder
+from purefit.translation.search.network import Hypothesis
 from purefit.translation.search.ranking import likeliest, on_host
 
 # A prefix is given up once it could not win with this many more tokens, even if they cost nothing. To allow
-# for every length up to the limit takes a third more steps, for prefixes that real models do not complete.
-_LOOK_AHEAD = 8
-
-
-class Hypothesis(NamedTuple):
-    tokens: list[int]  # without BOS and EOS
-    score: float  # the log-probability, over the length penalty
-
-
+# for every length up to the limit takes 40% more steps, for prefixes that real models do not complete.
+_LOOK_AHEAD = 4
 NONE = Hypothesis([], -math.inf)  # from a model that gives NaN
 
 
@@ -76,7 +70,7 @@ def beam_search(
     """Follow the `beam` likeliest prefixes, and give the `n_best` finished hypotheses, the best first.
 
     A hypothesis finishes when its EOS is among the `beam` likeliest continuations, or is cut off after
-    `limits[i]` tokens. A sentence is settled once no prefix could overtake those in its next 8 tokens.
+    `limits[i]` tokens. A sentence is settled once no prefix could overtake those in its next 4 tokens.
     """
     check_search(beam, length_penalty)
     results: list[list[Hypothesis]] = [[] for _ in limits]

@@ -8,7 +8,6 @@ from purefit.nn import Params
 from purefit.translation.config import ModelConfig
 from purefit.translation.search.eager import EagerNetwork
 from purefit.translation.search.network import Network
-from purefit.translation.search.runtime import RuntimeNetwork
 
 _LEAST_SHARED_WIDTH = 256  # a narrower model's operations are over before a second thread has begun
 
@@ -30,6 +29,8 @@ class Networks:
     def get(self, *, int8: bool, threads: int) -> Network:
         if not self.suit_the_runtime():
             return EagerNetwork(self._params, self._config)
+        from purefit.translation.search.runtime import RuntimeNetwork  # only now: onnx is slow to import
+
         threads = threads if self._config.width >= _LEAST_SHARED_WIDTH else 1
         if (int8, threads) not in self._built:
             self._built[int8, threads] = RuntimeNetwork(

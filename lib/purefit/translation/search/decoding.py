@@ -18,7 +18,7 @@ from purefit.translation import packing
 from purefit.translation.packing import BOS, EOS, PAD, Sentence
 from purefit.translation.search.network import Network, States, Step, Token, hiding
 
-_SLOTS = 16  # the target's memory grows by a multiple of this
+_SLOTS = 8  # the target's memory grows by a multiple of this
 _CPU_ROWS = 128  # to predict at once, so that their log-probabilities are read while in the CPU's cache
 _FREE = -1  # in the place of a forced token
 
@@ -52,7 +52,7 @@ class CachedDecoder:
         rows = packing.source_rows([[source] for source in sources])
         self._networks, self._length = networks, 0
         self._sources = [network.encode(rows) for network in networks]
-        self._targets = [memory[:, :, :, :0] for memory in self._sources]
+        self._targets = [memory[..., :0, :] for memory in self._sources]
         self._source_mask = hiding(rows.sentences.numpy()[:, None] == 0)
         self._mask = self._source_mask[:, :, :0]  # [sentences, beams, slots]
         self._steps: list[Step] | None = None  # for the memories as they are

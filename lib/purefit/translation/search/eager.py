@@ -23,7 +23,7 @@ class EagerNetwork:
     def encode(self, source: Rows) -> Tensor:
         source = tree.to_device(source, self.params["embedding"].device)
         layers = transformer.encode(self.params, self.config, source)
-        return torch.stack([torch.stack(pair) for pair in layers]).transpose(-3, -2).flatten(-2)
+        return torch.stack([torch.stack(pair) for pair in layers])
 
     def step_on(self, source: Tensor, source_mask: np.ndarray, target: Tensor) -> Step:
         mask = torch.from_numpy(source_mask).to(source)
@@ -31,6 +31,9 @@ class EagerNetwork:
 
     def log_probs(self, states: States) -> Tensor:
         return functional.linear(torch.as_tensor(states), self.params["embedding"]).log_softmax(-1)
+
+    def search_alone(self, *_: object) -> None:
+        return None
 
     def _step(self, source: Tensor, source_mask: Tensor, target: Tensor, token: Token) -> Tensor:
         table, config, pre_norm = self.params["embedding"], self.config, self.config.norm == "pre"
@@ -44,18 +47,17 @@ class EagerNetwork:
             return x + branch if pre_norm else nn.layer_norm(block["norm"], x + branch)
 
         def attend(block: Params, queries: Tensor, memory: Tensor, mask: Tensor) -> Tensor:
-            parts = queries.unflatten(0, (len(mask), -1)), memory[0], memory[1]
-            queries, keys, values = (x.unflatten(-1, (config.heads, -1)).transpose(1, 2) for x in parts)
-            mixed = functional.scaled_dot_product_attention(queries, keys, values, mask[:, None])
+            queries = queries.reshape(len(mask), -1, config.heads, memory.shape[-1]).transpose(1, 2)
+            mixed = functional.scaled_dot_product_attention(queries, memory[0], memory[1], mask[:, None])
             return nn.linear(block["output"], mixed.transpose(1, 2).reshape(-1, config.width))
 
         position = nn.sinusoidal_positions(ids.new_full((), token.position), config.width, table.dtype)
         x = position.add(functional.embedding(ids, table), alpha=config.width**0.5)  # [rows, width]
         for layer, own, other in zip(self.params["decoder"]["layers"], target, source, strict=True):
             block = layer["self_attention"]
-            parts = nn.linear(block["qkv"], enter(block, x)).unflatten(1, (3, -1)).transpose(0, 1)
-            own[:, places[:, 0], places[:, 1]] = parts[1:].to(own.dtype)
-            x = leave(block, x, attend(block, parts[0], own, mask))
+            parts = nn.linear(block["qkv"], enter(block, x)).unflatten(1, (3, config.heads, -1))
+            own[:, places[:, 0], :, places[:, 1]] = parts[:, 1:].to(own.dtype)
+            x = leave(block, x, attend(block, parts[:, 0], own, mask))
 
             block = layer["cross_attention"]
             x = leave(block, x, attend(block, nn.linear(block["query"], enter(block, x)), other, source_mask))

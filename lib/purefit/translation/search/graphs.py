@@ -40,8 +40,9 @@ class ModelGraph(Graph):
         """From the embedded source to its keys and values for each decoder layer."""
 
         def self_attention(block: Params, x: str) -> str:
-            queries, keys, values = (self.op("Reshape", y, shape) for y in self._linears(block["qkv"], x, 3))
-            return self._attend(block, queries, keys, values, mask)
+            queries, *memory = self._linears(block["qkv"], x, 3)
+            keys, values = (self.op("Reshape", y, shape) for y in memory)
+            return self._output(block, self.attend(shape, queries, keys, values, mask))
 
         for layer in self.params["encoder"]["layers"]:
             x = self._residual(layer["self_attention"], x, self_attention)
@@ -52,27 +53,28 @@ class ModelGraph(Graph):
     def decode(
         self,
         x: str,
-        shape: str,
         source: Sequence[str],
         source_mask: str,
         target: Sequence[str],
         mask: str,
         write: Callable[[str, str], str],
+        attend: Callable[[str, str, str, str], str],
     ) -> tuple[str, list[str]]:
         """From an embedded token of each beam to its state, and the target's memory with that token.
 
-        `write(a part of the memory, new rows)` gives that part with the rows in their slots.
+        `write(a part of the memory, new rows)` gives that part with the rows in their slots, and
+        `attend(queries by row, keys, values, mask)` reads a memory. These two decide its layout.
         """
         written: list[str] = []
 
         def self_attention(memory: Sequence[str], block: Params, x: str) -> str:
             queries, *new = self._linears(block["qkv"], x, 3)
             written.extend(map(write, memory, new))
-            return self._attend(block, self.op("Reshape", queries, shape), written[-2], written[-1], mask)
+            return self._output(block, attend(queries, written[-2], written[-1], mask))
 
         def cross_attention(memory: Sequence[str], block: Params, x: str) -> str:
-            queries = self.op("Reshape", self._linear(block["query"], x), shape)
-            return self._attend(block, queries, memory[0], memory[1], source_mask)
+            queries = self._linear(block["query"], x)
+            return self._output(block, attend(queries, memory[0], memory[1], source_mask))
 
         for index, layer in enumerate(self.params["decoder"]["layers"]):
             pair = slice(2 * index, 2 * index + 2)
@@ -83,6 +85,21 @@ class ModelGraph(Graph):
 
     def log_probs(self, states: str) -> str:
         return self.op("LogSoftmax", self._linear({"weight": self.params["embedding"]}, states))
+
+    def attend(self, shape: str, queries: str, keys: str, values: str, mask: str) -> str:
+        """To keys and values that are `[sentences, slots, width]`, which takes the fewest operations."""
+        queries, heads = self.op("Reshape", queries, shape), self.config.heads
+        return self.op("Attention", queries, keys, values, mask, q_num_heads=heads, kv_num_heads=heads)
+
+    def attend_by_head(self, shape: str, queries: str, keys: str, values: str, mask: str) -> str:
+        """To keys and values as `by_head` gives them, which is faster for a whole batch's."""
+        mixed = self.op("Attention", self.by_head(shape, queries), keys, values, mask)
+        return self.op("Transpose", mixed, perm=[0, 2, 1, 3])
+
+    def by_head(self, shape: str, x: str) -> str:
+        """`[sentences, heads, rows of each, width / heads]`."""
+        x = self.op("Reshape", self.op("Reshape", x, shape), self.constant([0, 0, self.config.heads, -1]))
+        return self.op("Transpose", x, perm=[0, 2, 1, 3])
 
     def shape_of(self, mask: str) -> str:
         sizes = self.op("Gather", self.op("Shape", mask), self.constant([0, 2]))
@@ -106,10 +123,9 @@ class ModelGraph(Graph):
         """`x` is about `(integers - zero) * step * largest`, and these four are the result.
 
         Each row has a scale of its own. The runtime's dynamic quantization has one for all rows, which would
-        make a sentence's translation depend on its neighbours.
+        make a sentence's translation depend on its neighbours. A row of zeros gets any integers, times zero.
         """
         largest = self.op("ReduceMax", self.op("Abs", x) if signed else x, self.constant([1]))
-        largest = self.op("Add", largest, self.constant(_TINY))
         step = self.constant(np.float32(1 / 127 if signed else 1 / 255))
         zero = self.constant(np.uint8(128 if signed else 0))
         return self.op("QuantizeLinear", self.op("Div", x, largest), step, zero), step, zero, largest
@@ -135,10 +151,7 @@ class ModelGraph(Graph):
         hidden = self.op({"gelu": "Gelu", "relu": "Relu"}[activation], self._linear(block["expand"], x))
         return self._linear(block["contract"], hidden, signed=activation != "relu")
 
-    def _attend(self, block: Params, queries: str, keys: str, values: str, mask: str) -> str:
-        """The inputs are by sentence, and the result by row."""
-        heads = self.config.heads
-        mixed = self.op("Attention", queries, keys, values, mask, q_num_heads=heads, kv_num_heads=heads)
+    def _output(self, block: Params, mixed: str) -> str:
         return self._linear(
             block["output"], self.op("Reshape", mixed, self.constant([-1, self.config.width]))
         )
@@ -146,22 +159,26 @@ class ModelGraph(Graph):
 
 def write_encoder(graph: ModelGraph) -> None:
     x, mask = graph.input("x", 2), graph.input("mask", 4)
-    names = memory_names("source", graph.config.decoder_layers)
-    for name, value in zip(names, graph.encode(x, graph.shape_of(mask), mask), strict=True):
-        graph.output(name, value)
+    names, shape = memory_names("source", graph.config.decoder_layers), graph.shape_of(mask)
+    for name, rows in zip(names, graph.encode(x, shape, mask), strict=True):
+        graph.output(name, graph.by_head(shape, rows))
 
 
 def write_step(graph: ModelGraph) -> None:
+    op, constant, layers, heads = graph.op, graph.constant, graph.config.decoder_layers, graph.config.heads
     x, mask, places = graph.input("x", 2), graph.input("mask", 4), graph.input("places", 2, INT)
-    layers = graph.config.decoder_layers
-    source, target = ([graph.input(y, 3) for y in memory_names(s, layers)] for s in ("source", "target"))
-    for_each_beam = graph.op("Concat", graph.op("Shape", mask, end=3), graph.constant([1]), axis=0)
-    source_mask = graph.op("Expand", graph.input("source_mask", 4), for_each_beam)
+    source, target = ([graph.input(y, 4) for y in memory_names(s, layers)] for s in ("source", "target"))
+    for_each_beam = op("Concat", op("Shape", mask, end=3), constant([1]), axis=0)
+    source_mask = op("Expand", graph.input("source_mask", 4), for_each_beam)
+    # From each row's sentence and slot to each of its heads' sentence, head and slot.
+    places = op("Mul", op("Gather", places, constant([[0, 0, 1]]), axis=1), constant([1, 0, 1]))
+    places = op("Add", places, constant([[0, head, 0] for head in range(heads)]))
 
     def write(part: str, rows: str) -> str:
-        return graph.op("ScatterND", part, places, rows)
+        return op("ScatterND", part, places, op("Reshape", rows, constant([0, heads, -1])))
 
-    states, written = graph.decode(x, graph.shape_of(mask), source, source_mask, target, mask, write)
+    attend = functools.partial(graph.attend_by_head, graph.shape_of(mask))
+    states, written = graph.decode(x, source, source_mask, target, mask, write, attend)
     for name, value in zip(["states", *memory_names("written", layers)], [states, *written], strict=True):
         graph.output(name, value)
 

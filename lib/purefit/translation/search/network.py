@@ -6,7 +6,12 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 from torch import Tensor
 
-from purefit.translation.packing import Rows
+from purefit.translation.packing import Rows, Sentence
+
+
+class Hypothesis(NamedTuple):
+    tokens: list[int]  # without BOS and EOS
+    score: float  # the log-probability, over the length penalty
 
 
 class Token(NamedTuple):
@@ -23,7 +28,7 @@ Step: TypeAlias = Callable[[Token], States]
 
 
 class Network(Protocol):
-    """A memory is `[decoder layers, 2, sentences, slots, width]`, of keys and values."""
+    """A memory is `[decoder layers, 2, sentences, heads, slots, width / heads]`, of keys and values."""
 
     def encode(self, source: Rows) -> Tensor:
         """The memory of a source with one sentence in each row."""
@@ -36,6 +41,11 @@ class Network(Protocol):
 
     def log_probs(self, states: States) -> Tensor:
         """Of each next token, `[rows, vocabulary]`."""
+
+    def search_alone(
+        self, source: Sentence, limit: int, beam: int, length_penalty: float, n_best: int
+    ) -> list[Hypothesis] | None:
+        """What `beams.beam_search` finds for one sentence, if this network has a faster way to find it."""
 
 
 def hiding(hidden: np.ndarray) -> np.ndarray:

@@ -4,8 +4,6 @@ A whole step is one call without Python's lock, on weights that were arranged fo
 """
 
 import functools
-import importlib
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -19,31 +17,10 @@ from purefit.nn import Params
 from purefit.translation.config import ModelConfig
 from purefit.translation.packing import EOS, Rows, Sentence
 from purefit.translation.search import alone, graphs
-from purefit.translation.search.beams import Hypothesis
-from purefit.translation.search.network import States, Step, Token, hiding
-from purefit.translation.search.writing import Graph
+from purefit.translation.search.network import Hypothesis, States, Step, Token, hiding
 
 _POSITIONS = 256  # the table of positions grows by a multiple of this
 _Write = Callable[[graphs.ModelGraph], None]
-
-
-def _onnxruntime() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or, from its import on, it reports to its makers
-    return importlib.import_module("onnxruntime")
-
-
-def _session(graph: Graph, threads: int) -> Any:
-    library = _onnxruntime()
-    options = library.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.graph_optimization_level = (
-        library.GraphOptimizationLevel.ORT_DISABLE_ALL
-    )  # its fusions are slower
-    options.enable_mem_pattern = False  # it would keep a plan for each shape
-    options.log_severity_level = 4  # errors are raised, and need not be printed too
-    weights = list(map(library.OrtValue.ortvalue_from_numpy, graph.weights.values()))
-    options.add_external_initializers(list(graph.weights), weights)
-    return library.InferenceSession(graph.model(), options, ["CPUExecutionProvider"])
 
 
 @functools.cache
@@ -62,24 +39,26 @@ class RuntimeNetwork:
 
     def search_alone(
         self, source: Sentence, limit: int, beam: int, length_penalty: float, n_best: int
-    ) -> list[Hypothesis]:
-        """What `beam_search` finds for one sentence."""
+    ) -> list[Hypothesis] | None:
+        if beam > alone.MAX_BEAM:
+            return None
         inputs = alone.inputs(limit, beam, length_penalty, n_best, len(self._params["embedding"]))
         inputs |= {"x": self._embedded(np.array([*source, EOS])), "positions": self._positions(0, limit)}
         outputs = self._session(alone.write_search).run(None, inputs)
         return alone.hypotheses(outputs, limit, length_penalty, n_best)
 
     def encode(self, source: Rows) -> Tensor:
-        (sentences, length), width = source.tokens.shape, self._config.width
+        (sentences, length), config = source.tokens.shape, self._config
         session, x = self._session(graphs.write_encoder), self._embedded(source.tokens.numpy())
         mask = hiding(source.sentences.numpy()[:, None, None] == 0).repeat(length, 2)
-        memory = np.empty((self._config.decoder_layers, 2, sentences * length, width), np.float32)
+        each = sentences, config.heads, length, config.width // config.heads
+        memory = np.empty((config.decoder_layers, 2, *each), np.float32)
         binding = session.io_binding()
         binding.bind_cpu_input("x", x)
         binding.bind_cpu_input("mask", mask)
         _bind_memory(binding.bind_output, "source", memory)
         session.run_with_iobinding(binding)
-        return torch.from_numpy(memory.reshape(-1, 2, sentences, length, width))
+        return torch.from_numpy(memory)
 
     def step_on(self, source: Tensor, source_mask: np.ndarray, target: Tensor) -> Step:
         session = self._session(graphs.write_step)
@@ -108,7 +87,7 @@ class RuntimeNetwork:
         with self._lock:
             if write not in self._sessions:
                 write(graph := graphs.ModelGraph(self._params, self._config, int8=self._int8))
-                self._sessions[write] = _session(graph, self._threads)
+                self._sessions[write] = graph.session(self._threads)
             return self._sessions[write]
 
     def _embedded(self, tokens: np.ndarray, start: int = 0) -> np.ndarray:

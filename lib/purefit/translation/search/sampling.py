@@ -10,8 +10,9 @@ from torch import Tensor
 from purefit import random
 from purefit.errors import ConfigError
 from purefit.extend import require_count
-from purefit.translation.search.beams import Hypothesis, one_path
+from purefit.translation.search.beams import one_path
 from purefit.translation.search.decoding import Decoder
+from purefit.translation.search.network import Hypothesis
 from purefit.translation.search.ranking import on_host
 
 

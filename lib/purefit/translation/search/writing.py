@@ -1,6 +1,7 @@
-"""Writing an ONNX graph."""
+"""Writing an ONNX graph, and handing it to ONNX Runtime."""
 
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,14 +16,29 @@ class Graph:
     """A graph that is being written. Its values are known by their names."""
 
     def __init__(self) -> None:
-        self.weights: dict[str, np.ndarray] = {}  # they stay outside the model, which holds at most 2 GB
+        self._weights: dict[str, np.ndarray] = {}  # they stay outside the model, which holds at most 2 GB
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: list[onnx.ValueInfoProto] = []
         self._constants: list[onnx.TensorProto] = []
         self._outputs: dict[str, str] = {}
         self._names = map("%{}".format, itertools.count())
 
-    def model(self) -> bytes:
+    def session(self, threads: int) -> Any:
+        """The finished graph, ready to run. The session has its own copy of the weights."""
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to its makers once imported
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        # Some of its fused operators are several times slower than their parts.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_pattern = False  # it would keep a plan for each shape
+        options.log_severity_level = 4  # errors are raised, and need not be printed too
+        weights = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, self._weights.values()))
+        options.add_external_initializers(list(self._weights), weights)
+        return onnxruntime.InferenceSession(self._model(), options, ["CPUExecutionProvider"])
+
+    def _model(self) -> bytes:
         weights = [
             onnx.TensorProto(
                 name=name,
@@ -31,7 +47,7 @@ class Graph:
                 data_location=onnx.TensorProto.EXTERNAL,
                 external_data=[onnx.StringStringEntryProto(key="location", value="memory")],
             )
-            for name, x in self.weights.items()
+            for name, x in self._weights.items()
         ]
         for node in self._nodes:  # outputs get their names so, since an Identity node would copy them
             for names in (node.input, node.output):
@@ -62,7 +78,7 @@ class Graph:
         return name
 
     def weight(self, value: np.ndarray) -> str:
-        self.weights[name := next(self._names)] = np.ascontiguousarray(value)
+        self._weights[name := next(self._names)] = np.ascontiguousarray(value)
         return name
 
     def loop(
