@@ -12,6 +12,7 @@ import torch
 
 from purefit import cli, translation
 from purefit.translation.packing import EOS
+from purefit.translation.search.writing import INT, Graph
 from tests.translation.models import full_pass
 
 WORDS = {"dog": "Hund", "cat": "Katze", "runs": "läuft", "red": "rot", "big": "groß"}
@@ -100,6 +101,13 @@ def test_int8_reaches_the_search(command, monkeypatch):
     exact, rounded = (command(f"translate a --n-best 1 --precision {name}") for name in ("fp32", "int8"))
     scores = [[float(line.split("\t")[1]) for line in shown.splitlines()] for shown in (exact, rounded)]
     assert scores[0] != scores[1] == pytest.approx(scores[0], abs=0.1)
+
+
+def test_the_runtimes_lack_of_memory_is_one_line(command, monkeypatch):
+    graph = Graph()
+    graph.output("y", graph.op("ConstantOfShape", graph.input("shape", 1, INT)))
+    monkeypatch.setattr(translation, "load", lambda *_, **__: graph.session(1).run(None, {"shape": [2**55]}))
+    assert "out of memory" in command("translate a", fails=True)
 
 
 def test_an_open_pipe_gets_an_answer_to_each_line(folder):

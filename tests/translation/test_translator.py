@@ -104,6 +104,13 @@ def test_a_line_gives_the_same_alone_in_a_batch_and_by_torch(options):
     assert list(ONE.stream(LINES, read_ahead=1, **options)) == expected
 
 
+def test_weights_in_bf16_translate():
+    ours = small_translator(torch.bfloat16)
+    for options in ({"beam": 1}, {"beam": 2}):
+        found, expected = ([x[0].score for x in one.stream(LINES, **options)] for one in (ours, ONE))
+        assert found == pytest.approx(expected, rel=0.05)
+
+
 def test_batches_side_by_side_give_the_same_and_leave_the_threads_as_they_were(monkeypatch):
     together, threads = ONE.translate(LINES * 4, beam=2), torch.get_num_threads()
     monkeypatch.setattr(translator, "_BATCH_TOKENS", 64)

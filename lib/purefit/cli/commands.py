@@ -1,6 +1,7 @@
 """Which function runs each command, and those that use a trained model."""
 
 import collections
+import re
 import sys
 from typing import Any
 
@@ -12,6 +13,9 @@ from purefit.cli.common import load_system, runs_and_files
 from purefit.cli.parsing import UsageError
 from purefit.errors import ConfigError
 from purefit.translation.corpus import reading
+
+# Neither torch nor ONNX Runtime has a class of error for the CPU's memory.
+_OUT_OF_MEMORY = re.compile("DefaultCPUAllocator|Failed to allocate memory|std::bad_alloc")
 
 
 def run(name: str, flags: Any) -> None:
@@ -27,8 +31,8 @@ def run(name: str, flags: Any) -> None:
         commands[name](flags)
     except torch.OutOfMemoryError:
         raise ConfigError("out of GPU memory; lower --micro-batch-tokens, or --beam") from None
-    except (MemoryError, RuntimeError) as error:  # torch has no class of error for the CPU's memory
-        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
+    except Exception as error:
+        if not isinstance(error, MemoryError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
         raise ConfigError("out of memory; lower --micro-batch-tokens, --beam or the model's size") from None
 

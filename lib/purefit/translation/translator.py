@@ -153,21 +153,17 @@ class BaseTranslator(abc.ABC):
         texts, prefix_texts = zip(*lines.values(), strict=True)
         prefixes = self.tokenizer.encode(prefix_texts) if any(prefix_texts) else [[]] * len(lines)
         by_line: list[list[Part]] = []
-        for number, text, tokens, prefix in zip(
-            lines, texts, self.tokenizer.encode(texts), prefixes, strict=True
-        ):
+        encoded = self.tokenizer.encode(texts)
+        for number, text, tokens, prefix in zip(lines, texts, encoded, prefixes, strict=True):
             if len(prefix) > forcing.MAX_TOKENS:
                 break
             sources = enumerate(self._parts(text, tokens))
-            by_line.append(
-                [Part(number, place, source, [] if place else prefix) for place, source in sources]
-            )
+            by_line.append([Part(number, place, x, [] if place else prefix) for place, x in sources])
 
         found = iter(self._search(list(itertools.chain.from_iterable(by_line)), find, budget, int8))
         for parts in by_line:
-            yield list(map(_joined, zip(*[next(found) for _ in parts], strict=False))) or [
-                Translation("", 0.0)
-            ]
+            by_rank = zip(*itertools.islice(found, len(parts)), strict=False)
+            yield list(map(_joined, by_rank)) or [Translation("", 0.0)]
         if len(by_line) < len(lines):
             raise _too_many_tokens(f"the prefix of line {list(lines)[len(by_line)] + 1:,}")
 

@@ -53,7 +53,7 @@ class CachedDecoder:
         self._networks, self._length = networks, 0
         self._sources = [network.encode(rows) for network in networks]
         self._targets = [memory[..., :0, :] for memory in self._sources]
-        self._source_mask = hiding(rows.sentences.numpy()[:, None] == 0)
+        self._source_mask = hiding(rows.sentences.numpy(force=True)[:, None] == 0)
         self._mask = self._source_mask[:, :, :0]  # [sentences, beams, slots]
         self._steps: list[Step] | None = None  # for the memories as they are
         self._forced = np.full((len(sources), max(map(len, prefixes), default=0)), _FREE)

@@ -31,7 +31,7 @@ def likeliest(log_probs: Tensor, scores: np.ndarray, count: int) -> tuple[np.nda
 
 @functools.cache
 def _by_blocks(size: int) -> Any:
-    """They lie in the `count` blocks with the highest maxima, and to find a maximum is faster than to rank."""
+    """They lie in the `count` blocks with the highest maxima, which are found faster than ranks."""
     from purefit.translation.search.writing import INT, Graph  # only now: onnx is slow to import
 
     graph, block = Graph(), min(_BLOCKS, key=lambda block: -size % block)

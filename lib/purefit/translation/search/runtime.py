@@ -49,8 +49,8 @@ class RuntimeNetwork:
 
     def encode(self, source: Rows) -> Tensor:
         (sentences, length), config = source.tokens.shape, self._config
-        session, x = self._session(graphs.write_encoder), self._embedded(source.tokens.numpy())
-        mask = hiding(source.sentences.numpy()[:, None, None] == 0).repeat(length, 2)
+        session, x = self._session(graphs.write_encoder), self._embedded(source.tokens.numpy(force=True))
+        mask = hiding(source.sentences.numpy(force=True)[:, None, None] == 0).repeat(length, 2)
         each = sentences, config.heads, length, config.width // config.heads
         memory = np.empty((config.decoder_layers, 2, *each), np.float32)
         binding = session.io_binding()

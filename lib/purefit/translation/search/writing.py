@@ -33,6 +33,8 @@ class Graph:
         # Some of its fused operators are several times slower than their parts.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_mem_pattern = False  # it would keep a plan for each shape
+        # Sessions take turns, and each one's idle threads would take the cores from the next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         options.log_severity_level = 4  # errors are raised, and need not be printed too
         weights = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, self._weights.values()))
         options.add_external_initializers(list(self._weights), weights)
