@@ -2,6 +2,7 @@
 
 import math
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -74,6 +75,7 @@ ODDITIES = {
     "mask.*nothing gives it": lambda net: net.register_buffer("mask", torch.ones(2, dtype=torch.bool)),
     "ids.*nothing gives it": lambda net: net.register_buffer("ids", torch.arange(2)),
     "layer.weight.*after reset_parameters": lambda net: nn.init.zeros_(net.layer.weight),
+    "layer.weight.*replaced": lambda net: setattr(net.layer, "weight", nn.Parameter(torch.zeros(2, 2))),
     "Odd.table is a tensor.*neither": lambda net: setattr(net, "table", torch.ones(2)),
 }
 
@@ -84,12 +86,41 @@ def test_values_that_cannot_be_made_again_are_refused(message):
         pf.shard(on_meta(lambda: Odd(ODDITIES[message])))
 
 
+class Truncated(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(2, 2))
+        self.draw()
+
+    def draw(self):
+        nn.init.trunc_normal_(self[0].weight, std=0.02)
+
+
+def test_a_constructor_that_calls_an_init_function_is_refused():
+    with pytest.raises(pf.ConfigError, match="trunc_normal_ by Truncated's constructor"):
+        pf.shard(on_meta(Truncated))
+
+
+def test_lora_starts_from_the_pretrained_model(tmp_path):
+    (base := BUILDERS["Llama"]().eval()).save_pretrained(tmp_path)
+    net = on_meta(lambda: peft.get_peft_model(BUILDERS["Llama"](), peft.LoraConfig(r=2)))
+    with pytest.raises(pf.ConfigError, match="constructor has had no effect"):
+        pf.shard(net, weights=tmp_path, fresh="*.lora_*")
+
+    def init(layer):
+        if hasattr(layer, "reset_lora_parameters"):
+            layer.reset_lora_parameters("default", True)
+
+    model, tokens = pf.shard(net, weights=tmp_path, fresh="*.lora_*", init=init), torch.arange(7)[None]
+    assert all("lora_" in path and bool(x.any()) == ("lora_A" in path) for path, x in model.params.items())
+    assert_identical(model.module()(input_ids=tokens).logits, base(tokens).logits)
+
+
 def test_init_gives_what_a_constructor_did():
     def init(layer):
         if isinstance(layer, Odd):
             nn.init.ones_(layer.position), nn.init.zeros_(layer.layer.weight)
 
-    net = on_meta(lambda: Odd(lambda net: [oddity(net) for oddity in list(ODDITIES.values())[::3]]))
+    net = on_meta(lambda: Odd(lambda net: [oddity(net) for oddity in list(ODDITIES.values())[:4:3]]))
     params = pf.shard(net, init=init).params
     assert params["position"].eq(1).all() and not params["layer.weight"].any() and params["layer.bias"].all()
 
@@ -102,15 +133,15 @@ def test_a_folder_of_hugging_faces_gives_the_same_model(tmp_path):
     assert_identical(loaded(tokens).logits, net(tokens).logits)
 
 
-def test_only_without_strict_may_a_file_lack_a_layer(tmp_path):
-    safetensors.torch.save_file({"0.weight": torch.ones(3, 3), "old": torch.ones(1)}, file := tmp_path / "w")
+def test_only_the_fresh_leaves_may_be_missing_or_differ_in_a_file(tmp_path):
+    stored = {"0.weight": torch.ones(3, 3), "1.weight": torch.ones(9, 3), "old": torch.ones(1)}
+    safetensors.torch.save_file(stored, file := tmp_path / "w")
     net = on_meta(lambda: nn.Sequential(nn.Linear(3, 3, bias=False), nn.Linear(3, 2)))
-    with pytest.raises(pf.CheckpointError, match=r"lacks '1\.bias'.*also has 'old'"):
-        pf.shard(net, weights=file)
-    assert_identical(
-        pf.shard(net, weights=file, strict=False).params,
-        pf.shard(net).params | {"0.weight": torch.ones(3, 3)},
-    )
+    with pytest.raises(pf.CheckpointError, match=r"lacks '1\.bias'.*also has 'old'.*fresh="):
+        pf.shard(net, weights=file, fresh="1.weight")
+    with pytest.warns(UserWarning, match="no place for old"):
+        params = pf.shard(net, weights=file, fresh="1").params
+    assert_identical(params, pf.shard(net).params | {"0.weight": torch.ones(3, 3)})
     with pytest.raises(pf.CheckpointError, match=r"has no model\.safetensors"):
         pf.shard(net, weights=tmp_path)
 

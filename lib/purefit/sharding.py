@@ -13,7 +13,7 @@ from purefit.checkpoint.weights import stored_leaves
 from purefit.distributed import reduce, sharding
 from purefit.errors import ConfigError
 from purefit.module import Model, functional, initializing
-from purefit.tree import Tree
+from purefit.tree import Pattern, Tree
 
 
 def shard(
@@ -21,7 +21,7 @@ def shard(
     *,
     device: torch.device | str | None = None,
     weights: str | PathLike[str] | None = None,
-    strict: bool = True,
+    fresh: Pattern | None = None,
     init: Callable[[nn.Module], Any] | None = None,
     seed: int = 0,
 ) -> Any:
@@ -37,11 +37,13 @@ def shard(
         device: Where the shards go. By default where the leaves are or, from the meta device, to the CPU.
         weights: A safetensors file, or a folder of them as Hugging Face saves a model, with the values. Each
             rank reads only its own rows.
-        strict: False passes over unknown names in `weights`, and allows missing ones, such as a new head's.
+        fresh: The leaves that do not come from `weights`, such as a new head; see `pf.tree.match`.
         init: For a module on the meta device, a function that sets a layer's weights, as for `Module.apply`.
-            It runs after `reset_parameters`. By default, the module's `_init_weights`, if it has one.
+            It runs after `reset_parameters`, and after the model's `_init_weights` if it has one.
         seed: Decides what those draw.
     """
+    if fresh is not None and weights is None:
+        raise ConfigError("fresh names the leaves that do not come from weights=, so it needs that too")
     module = source if isinstance(source, nn.Module) else None
     model: Any = source if module is None else functional.on_own_tensors(module)
     is_model: bool = isinstance(model, Model)
@@ -65,7 +67,7 @@ def shard(
             done[key] = whole if is_everyones else distributed.broadcast(whole)
 
     keys = {key[1]: key for key in flat}
-    for path, value in ({} if weights is None else stored_leaves(weights, model, strict=strict)).items():
+    for path, value in ({} if weights is None else stored_leaves(weights, model, fresh)).items():
         place(keys[path], value, is_everyones=True)
     blank = {key[1] for key, x in flat.items() if key not in done and getattr(x, "is_meta", False)}
     if blank and module is None:

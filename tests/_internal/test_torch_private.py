@@ -255,3 +255,23 @@ def test_the_local_tensor_of_a_dtensor(monkeypatch):
         assert torch_private.local_tensor(sharded) is rows and (sharded + 1).full_tensor().equal(rows + 1)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_skipping_a_subclass_and_not_counting_writes():
+    class Loud(torch.Tensor):
+        __torch_function__ = classmethod(lambda *arguments, **named: "seen")
+
+    x, plain = torch.ones(1).as_subclass(Loud), torch.ones(1)
+    with torch_private.without_subclass_functions(), torch_private.uncounted_writes((plain,)):
+        assert plain.add_(x).item() == 2
+    assert (x.neg(), torch_private.write_count(plain)) == ("seen", 0)
+
+
+def test_a_renumbered_node_runs_first():
+    x, order = torch.ones((), requires_grad=True), []
+    older, newer = torch_private.lazy_clone(x), x.clone()
+    for y in (older, newer):
+        y.grad_fn.register_prehook(lambda grads, y=y: order.append(y.grad_fn.name()))
+    torch_private.renumber_node(older.grad_fn, 2**62)
+    (older + newer).backward()
+    assert order == ["LazyCloneBackward0", "CloneBackward0"]

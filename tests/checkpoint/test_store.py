@@ -126,7 +126,7 @@ def test_a_whole_checkpoint_is_never_replaced(tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("purefit.checkpoint.format.VERSION", 99)
+        patch.setattr("purefit.checkpoint.format._WITHOUT_SHARDS", 99)
         checkpoint.save(tmp_path, 1, filled(1))
     with pytest.raises(CheckpointError, match=r"format 99.*upgrade"):
         checkpoint.restore(tmp_path, filled(0))

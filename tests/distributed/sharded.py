@@ -1,6 +1,7 @@
 """What sharded ranks do. Each of `LIKE_ONE_PROCESS` also runs in one process, for the expected result."""
 
 import functools
+import io
 import json
 import shutil
 import sys
@@ -17,7 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 import purefit as pf
 from purefit import cli
-from purefit._internal import shards
+from purefit._internal import shards, torch_private
+from purefit._internal.deferred import Deferred
 from purefit.compiler.lowering import Options
 from purefit.distributed import buckets, units
 from purefit.fit import compiling, training
@@ -171,6 +173,21 @@ def own_update():
     return whole(last)
 
 
+def values_in_a_hook():
+    """Numbers that are read from sharded leaves are those of the whole, and may steer the run."""
+    seen = []
+
+    def hook(event):
+        if isinstance(event, pf.hooks.BatchEnd) and event.phase == "train":
+            x = event.state.params["blocks.0.up.weight"]
+            seen.append([float(x.sum()), x.max().item(), bool((x == x.min()).any()), x.sum(0)[:1].item()])
+            seen.append([x.tolist(), float(f"{x.mean():.6f}"), float(event.state.params["gate.bias"])])
+            params = pf.tree.map(lambda x: x / max(1, x.norm().item()), event.state.params)
+            return event.state.replace(params=params)
+
+    return outcome(fit(hooks=[hook], epochs=1, batch_size=7)), seen
+
+
 def partly_frozen(*around):
     net = built(Net, *around)
     net.blocks[0].requires_grad_(False)
@@ -274,6 +291,7 @@ LIKE_ONE_PROCESS = {
     "fit compiled": lambda: fit_large(compile=True, epochs=1, batch_size=7),
     "fit with torch's optimizer": torchs_optimizer,
     "fit from the meta device": lambda: outcome(fit(on_meta(), seed=5)),
+    "values in a hook": values_in_a_hook,
     "after fit": after_fit,
     "unsharded": lambda: by_hand(place=pf.from_module),
     "unsharded experts": lambda: by_hand(built(Experts), adamw, outside, 2, place=pf.from_module),
@@ -298,43 +316,46 @@ def local_sizes():
     return {path: (x.numel(), shards.local(x).numel()) for path, x in leaves.items() if x.ndim == 2}
 
 
+class Watching(torch_private.DispatchMode):
+    """Notes each product and each sum over the ranks and, at each product, how many whole weights exist."""
+
+    def __init__(self):
+        super().__init__()
+        self.events, self.gathered, self.alive = [], [], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if Deferred in types:
+            return NotImplemented
+        if func is torch.ops.aten.mm.default:
+            self.events.append("product")
+            self.alive.append(len({one() for one in self.gathered} - {None}))
+        result = func(*args, **kwargs or {})
+        if func is torch.ops.purefit.gather.default:
+            self.gathered.append(weakref.ref(result.untyped_storage()))
+        return result
+
+    def noting(self, collective):
+        def send(tensor, *arguments, **options):
+            self.events += ["sum"] * (tensor.numel() > 10)
+            return collective(tensor, *arguments, **options)
+
+        return send
+
+
 def watched_passes(place, jit):
-    """The most whole weights that exist at once, and the order of a step's collectives and backward nodes."""
-    net, events, alive = nn.Sequential(*(nn.Linear(10, 10, bias=False) for _ in range(12))).double(), [], []
-    model, start_gather, product = place(net), units.Unit.start_gather, torch.Tensor.copy_
-
-    all_reduce = torch.distributed.all_reduce
-
-    def gather(unit, rows):
-        finish = start_gather(unit, rows)
-
-        def noting():
-            found = finish()
-            alive.extend(weakref.ref(x.untyped_storage()) for x in found.values())
-            events.append(sum(one() is not None for one in alive))
-            return found
-
-        return noting
-
-    def send(*arguments, **options):
-        events.append("send")
-        return all_reduce(*arguments, **options)
-
-    def copy_(target, source):
-        events.append("gradient") if source.ndim > 1 else None
-        return product(target, source)
-
-    grad_fn = alone(pf.supervised(model, "mse"))
+    """Of twelve layers that each fill a unit. With its dropout, the module runs on copies of its weights."""
+    model = place(nn.Sequential(*(nn.Linear(10, 10, bias=False) for _ in range(12)), nn.Dropout(0)).double())
+    grad_fn, watching = alone(pf.supervised(model, "mse")), Watching()
     grad_fn = pf.jit(grad_fn, backend="aot_eager") if jit else grad_fn
     arguments = model.params, {}, (torch.ones(2, 10), torch.ones(2, 10)), pf.random.key(0)
     grad_fn(*arguments)
-    with (
-        mock.patch.object(units.Unit, "start_gather", gather),
-        mock.patch.object(torch.distributed, "all_reduce", send),
-        mock.patch.object(torch.Tensor, "copy_", copy_),
-    ):
+    noted = {
+        name: watching.noting(getattr(torch.distributed, name))
+        for name in ("all_reduce", "all_to_all_single")
+    }
+    with mock.patch.multiple(torch.distributed, **noted), watching:
         grad_fn(*arguments)
-    return events
+    return watching.events, watching.alive
 
 
 def gathers_under_remat():
@@ -446,6 +467,12 @@ class Writing(Net):
         return super().forward(tokens)
 
 
+class Assigning(Net):
+    def forward(self, tokens):
+        self.gate.weight.data = self.gate.weight.data.clamp(-0.1, 0.1)
+        return super().forward(tokens)
+
+
 class FailsOnOne(Net):
     def forward(self, tokens):
         x = super().forward(tokens)
@@ -462,17 +489,32 @@ def refusals(folder):
 
     def unsupported():
         def rule(grads, state, params):
-            return pf.tree.map(lambda x: torch.tensor(x.numpy()), grads), {}
+            return pf.tree.map(lambda x: torch.unique(x).sum() + x, grads), {}
 
         return pf.optim.from_rule(rule)
 
     def doubled(block):
         return lambda x: 2 * block(x)
 
-    edited = partly_frozen()
+    def on_rank_zero(event):
+        if isinstance(event, pf.hooks.EpochEnd) and event.phase == "train" and pf.distributed.is_main():
+            pf.state_dict(event.state.params)
+
+    def nested(_):
+        def loss_fn(params, buffers, batch, key):
+            return pf.distributed.gathering(model.apply)(model.params, {}, key, batch[0], train=False)
+
+        return alone(loss_fn)
+
+    model, edited = pf.shard(built()), partly_frozen()
     edited = edited.replace(buffers=pf.tree.map(torch.neg, edited.buffers))
     attempts = {
         "scheduler": scheduled,
+        "assignment": lambda: by_hand(built(Assigning)),
+        "on rank zero": lambda: fit(hooks=[on_rank_zero], batch_size=14),
+        "nested": lambda: by_hand(wrap=nested),
+        "no gathering": lambda: model.apply(model.params, {}, pf.random.key(0), examples()[0], train=False),
+        "pickle": lambda: torch.save(model.params, io.BytesIO()),
         "write": lambda: by_hand(built(Writing)),
         "one rank fails": lambda: by_hand(built(FailsOnOne)),
         "no all_reduce": lambda: by_hand(wrap=pf.gradient),

@@ -83,14 +83,15 @@ def test_each_rank_holds_its_share_of_weights_gradients_and_slots(jobs):
 
 @pytest.mark.parametrize("jit", [0, 1])
 def test_weights_are_gathered_where_they_are_used_and_freed_after(jobs, jit):
-    alive = [x for x in jobs[2][0]["passes"]["shard", jit] if isinstance(x, int)]
-    assert max(alive) <= 3
-    assert 20 <= len(alive) <= 23  # 12 layers forward, and back those that are needed and not still there
+    alive = jobs[2][0]["passes"]["shard", jit][1]
+    assert len(alive) == 12 + 23 and 1 <= max(alive) <= 3
 
 
 @pytest.mark.parametrize("jit", [0, 1])
-def test_the_all_reduce_begins_before_the_backward_pass_has_ended(jobs, jit):
-    assert jobs[2][0]["passes"]["from_module", jit][:24] == ["gradient", "send"] * 12
+@pytest.mark.parametrize("place", ["shard", "from_module"])
+def test_each_gradient_leaves_before_the_next_layers_is_computed(jobs, place, jit):
+    backward = jobs[2][0]["passes"][place, jit][0][12:]
+    assert backward == ["product", "product", "sum"] * 11 + ["product", "sum"]
 
 
 def test_three_ranks_that_overlap_their_all_reduce_resume_to_the_bit(jobs):
@@ -186,10 +187,15 @@ def test_a_loop_that_is_left_saves_its_last_step(jobs, folder):
     [
         ("scheduler", "ConfigError: torch's own optimizer code.*cannot be sharded"),
         ("write", "ConfigError: the model writes to gate.weight, which is sharded"),
+        ("assignment", "ConfigError: the model writes to gate.weight, which is sharded"),
+        ("on rank zero", "PurefitError: only some ranks have asked for the values"),
+        ("nested", "ConfigError: .*Pass those to the outer one too"),
+        ("no gathering", "ConfigError: .*wrap it in pf.distributed.gathering"),
+        ("pickle", "ConfigError: a sharded tensor would be saved with this rank's rows alone"),
         ("one rank fails", "ValueError: .*rank one alone"),
         ("no all_reduce", r"ConfigError: the parameters are sharded, so pass pf.all_reduce\("),
         ("wrapper", "ConfigError: .*Put a wrapper of your own outside all_reduce"),
-        ("unsupported rule", "ConfigError: the optimizer cannot run on sharded tensors: .*numpy"),
+        ("unsupported rule", "ConfigError: the optimizer cannot run on sharded tensors: .*unique"),
         ("own folders", "RunFolderError: each rank saves its own shards"),
         ("other frozen weights", "RunFolderError: .*the values of buffers.blocks.0.* differ"),
         ("other code", "RunFolderError: .*computes something else"),

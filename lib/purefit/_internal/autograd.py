@@ -24,6 +24,8 @@ Sink: TypeAlias = Callable[[int, Tensor | None, bool], None]
 """`(an input's index, a term of its gradient or None, whether no more will come)`"""
 Result = TypeVar("Result")
 
+_COPIES, _NEWEST = ("CloneBackward0", "LazyCloneBackward0", "ToCopyBackward0"), 2**62
+
 
 @dataclass
 class Recording:
@@ -165,7 +167,21 @@ class Graph:
             else:
                 sink(index, None, True)
         if self._total.requires_grad:
+            self._hurry_copies()
             self._backward(None if divisor is None else divisor.reciprocal())
+
+    def _hurry_copies(self) -> None:
+        """Have a gradient pass through its input's copies at once.
+
+        Autograd takes the newest ready node first. A module's weights are copied before it runs, and a loss
+        may cast all at its start, so their gradients would wait there for the end of the backward pass.
+        """
+        for node in self._nodes:
+            source: Any = node
+            while source is not None and source.name() in _COPIES:
+                source = source.next_functions[0][0]
+            if source is not node and hasattr(source, "variable"):
+                torch_private.renumber_node(node, _NEWEST)
 
     def _backward(self, upstream: Tensor | None) -> list[Tensor | None]:
         stack, calls = ExitStack(), self._recorded.calls

@@ -42,6 +42,12 @@ class Deferred(Tensor):
         self.blank, self.memory, self.views = blank, memory, views
         return self
 
+    def tolist(self) -> Any:
+        return (self + 0).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return (self + 0).numpy(force=force)
+
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"<{self.memory.name}, {self.dtype} {list(self.shape)}, which is gathered where it is used>"
 
@@ -83,10 +89,10 @@ def values_of(x: Deferred) -> Tensor:
 
 def require_unwritten(x: Deferred) -> None:
     if x.memory.values is not None:
-        raise _cannot_write(x.memory.name)
+        raise cannot_write(x.memory.name)
 
 
-def _cannot_write(name: str) -> ConfigError:
+def cannot_write(name: str) -> ConfigError:
     return ConfigError(
         f"the model writes to {name}, which is sharded, so the write would be lost. Keep what forward "
         "changes in a buffer (register_buffer), which is not sharded, or make the change in a hook"
@@ -101,7 +107,7 @@ def _viewed(x: Tensor, views: tuple[_View, ...]) -> Tensor:
 
 def _give_memory(memory: _Memory) -> None:
     if not memory.is_copy:
-        raise _cannot_write(memory.name)
+        raise cannot_write(memory.name)
     if memory.values is None:
         memory.values = memory.fetch().clone()
 

@@ -17,10 +17,11 @@ from purefit._internal import groups, library, torch_private
 from purefit.errors import PurefitError
 
 _Tree: TypeAlias = Any
+_CLASSES = ("ShardedLeaf", "DTensor")  # by name, since to import them would take a second
 
 
 def is_sharded(leaf: Any) -> bool:
-    return type(leaf).__name__ == "DTensor"  # to import the class would take a second
+    return type(leaf).__name__ in _CLASSES
 
 
 def any_in(tree: _Tree) -> bool:
@@ -29,7 +30,7 @@ def any_in(tree: _Tree) -> bool:
         distributed.is_available() and distributed.is_initialized()
     ):
         return False
-    return any(kind.__name__ == "DTensor" for kind in set(map(type, optree.tree_leaves(tree))))
+    return any(kind.__name__ in _CLASSES for kind in set(map(type, optree.tree_leaves(tree))))
 
 
 def rows_each(count: int, ranks: int) -> int:
@@ -60,7 +61,9 @@ def _by_rows() -> tuple[Any, ...]:
 
 def _in_rows(leaf: Any) -> Any:
     """torch may give the result of an operation another placement."""
-    return leaf if leaf.placements == _by_rows() else leaf.redistribute(placements=_by_rows())
+    if leaf.placements == _by_rows():
+        return leaf
+    return from_local(leaf.redistribute(placements=_by_rows()).to_local().contiguous(), leaf.shape)
 
 
 def local(leaf: Any) -> Any:
@@ -72,10 +75,13 @@ def from_local(rows: Tensor, shape: Sequence[int]) -> Tensor:
     """The leaf of this `shape` of which this rank has `rows`."""
     from torch.distributed.tensor import DTensor
 
+    from purefit._internal.sharded_leaf import ShardedLeaf
+
     stride = torch.empty(shape, device="meta").stride()
     leaf = DTensor.from_local(
         rows, groups.mesh(rows.device), _by_rows(), run_check=False, shape=torch.Size(shape), stride=stride
     )
+    leaf.__class__ = ShardedLeaf
     return torch_private.with_local_tensor(leaf, rows)
 
 
@@ -122,14 +128,14 @@ def whole(leaf: Any) -> Any:
     if not is_sharded(leaf):
         return leaf
     try:
-        return leaf.full_tensor().contiguous()
+        groups.largest(0, before_gather=True)
+    except PurefitError:
+        raise
     except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        raise PurefitError(
-            "a sharded tensor cannot be gathered, since another rank has ended. Every rank must make this "
-            "call, so take it out of any `if pf.distributed.is_main():`"
-        ) from error
+        cause = "a sharded tensor cannot be gathered, since another rank has ended"
+        raise PurefitError(f"{cause}. {groups.ON_EVERY_RANK}") from error
+    with torch_private.without_subclass_functions():
+        return leaf.full_tensor().contiguous()
 
 
 def on_whole(fn: Callable[[Tensor], Tensor], leaf: Tensor) -> Tensor:

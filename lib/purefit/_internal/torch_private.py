@@ -92,6 +92,11 @@ def node_number(node: torch.autograd.graph.Node) -> int:
     return node._sequence_nr()
 
 
+def renumber_node(node: Any, number: int) -> None:
+    """Of the nodes that are ready in a backward pass, that with the highest number runs first."""
+    node._set_sequence_nr(number)
+
+
 def next_node_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
@@ -176,6 +181,16 @@ def without_storage(kind: type, like: Tensor, device: torch.device) -> Any:
     """A tensor of a subclass that handles each of ATen's operations, with the layout of `like`."""
     make: Any = Tensor._make_wrapper_subclass
     return make(kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device)
+
+
+def without_subclass_functions() -> AbstractContextManager[Any]:
+    """Within it, no tensor's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def uncounted_writes(tensors: tuple[Tensor, ...]) -> AbstractContextManager[Any]:
+    """When it ends, each tensor has the `write_count` that it had before."""
+    return torch.autograd._unsafe_preserve_version_counter(tensors)
 
 
 def unseen_by_modes() -> AbstractContextManager[Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -13,10 +14,12 @@ from torch import Tensor
 
 from purefit import distributed, tree
 from purefit._internal import files, memory, shards
+from purefit._internal.text import printable
 from purefit.checkpoint import matching
+from purefit.checkpoint.run_folder import some
 from purefit.errors import CheckpointError, ConfigError
 from purefit.module import Model
-from purefit.tree import Tree
+from purefit.tree import Pattern, Tree
 
 
 class Loaded(NamedTuple):
@@ -55,7 +58,9 @@ def state_dict(source: Model | Tree) -> dict[str, Any]:
 
 
 def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    """Without what the wrappers of `torch.compile` and of peft add."""
+    parts = (part for part in name.split(".") if part not in ("_orig_mod", "base_layer"))
+    return ".".join(parts).removeprefix("base_model.model.")
 
 
 def _without_wrappers(given: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
@@ -97,8 +102,9 @@ def _matched(
 def load_state_dict(like: Model | Tree, values: Mapping[str, Any], *, strict: bool = True) -> Loaded:
     """`like`, a model or a tree, with `values` by name, in its own dtypes and on its own device.
 
-    The prefixes that `torch.compile` and `DistributedDataParallel` add are ignored. Unless `strict` is false,
-    a missing or unexpected name is an error. A wrong shape always is. A module's extra state is passed over.
+    The prefixes that `torch.compile`, `DistributedDataParallel` and peft add are ignored. Unless `strict` is
+    false, a missing or unexpected name is an error. A wrong shape always is. A module's extra state is passed
+    over.
     """
     leaves = _names(like)[0]
     matched, missing, unexpected = _matched(like, values, strict=strict)
@@ -141,9 +147,24 @@ def load_weights(path: str | PathLike[str], like: Model | Tree, *, strict: bool 
     return load_state_dict(like, _mapped(Path(path)), strict=strict)
 
 
-def stored_leaves(path: str | PathLike[str], like: Model | Tree, *, strict: bool) -> dict[str, Tensor]:
-    """The values that `load_weights` would take, by their leaves' paths. Each is read only when used."""
-    return _matched(like, _mapped(Path(path)), strict=strict)[0]
+def stored_leaves(path: str | PathLike[str], like: Model | Tree, fresh: Pattern | None) -> dict[str, Tensor]:
+    """A file's values by their leaves' paths, but for the `fresh` ones. Each is read only when it is used."""
+    leaves, names = _names(like)
+    left_out = set() if fresh is None else tree.match(dict.fromkeys(leaves, 0), fresh)
+    skipped = {_unwrapped(name) for name, leaf in names.items() if leaf in left_out}
+    values = {name: x for name, x in _mapped(Path(path)).items() if _unwrapped(name) not in skipped}
+    found, missing, unexpected = _matched(like, values, strict=False)
+    if missing := [name for name in missing if names[name] not in left_out]:
+        try:
+            matching.require_fit(str(path), missing, unexpected)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{error}. Name new layers in fresh=. If transformers renames these weights as it loads "
+                "them, pass pf.shard what from_pretrained gives"
+            ) from None
+    if unexpected and distributed.is_main():
+        warnings.warn(printable(f"the model has no place for {some(unexpected)} of {path}"), stacklevel=3)
+    return found
 
 
 def _mapped(path: Path) -> dict[str, Tensor]:
@@ -169,5 +190,6 @@ def _files_in(folder: Path) -> list[Path]:
         ]
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise CheckpointError(
-            f"{folder} has no {single.name}, and no usable {index.name}: {error!r}"
+            f"{folder} has no {single.name}, and no usable {index.name} ({error!r}). "
+            "To open a run's folder, call pf.load_run"
         ) from None

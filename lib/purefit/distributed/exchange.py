@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from purefit._internal import groups, shards
 from purefit.distributed import buckets
@@ -41,7 +41,7 @@ class Exchange:
     """All ranks enter it together, with their `rows` of each leaf. An error on one is raised on all."""
 
     def __init__(self, route: Route, rows: Sequence[Tensor]) -> None:
-        self._route, self._rows, self._signals = route, rows, groups.signals()
+        self._route, self._rows = route, rows
         self._needed: list[int] = []
         self._arriving: dict[int, Callable[[], dict[int, Tensor]]] = {}
         self._held: dict[int, dict[int, Tensor]] = {}  # the most recently needed last
@@ -127,9 +127,7 @@ class Exchange:
             self._request(_REDUCE, unit)
 
     def _vote(self, kind: int, number: int) -> tuple[int, int]:
-        vote = torch.tensor(kind * _UNITS + number, device="cpu")
-        distributed.all_reduce(vote, distributed.ReduceOp.MAX, self._signals)
-        return divmod(int(vote), _UNITS)
+        return divmod(groups.largest(kind * _UNITS + number), _UNITS)
 
     def _request(self, kind: int, number: int) -> None:
         """Take part in the collectives that win the vote, up to this one."""

@@ -67,6 +67,11 @@ class Routes:
     @contextmanager
     def exchange(self, params: Tree, buffers: Tree) -> Iterator[Exchange]:
         """The one from which the functions of `lending` gather."""
+        if _exchange.get() is not None:
+            raise ConfigError(
+                "a function on sharded weights calls another on other sharded weights. Pass those to the "
+                "outer one too, among its buffers, and use them as they come"
+            )
         leaves, structure = _flattened(params, buffers)
         form = structure, *((x.shape, x.dtype, x.device) if shards.is_sharded(x) else None for x in leaves)
         if form not in self._routes:

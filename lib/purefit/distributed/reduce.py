@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, distributed
 
 from purefit import random, tree
-from purefit._internal import groups, memory, shards, summing, torch_private
+from purefit._internal import deferred, groups, memory, shards, summing, torch_private
 from purefit._internal.interception import stay_in_python
 from purefit.distributed import buckets, streaming
 from purefit.distributed.gathering import Routes, lending
@@ -95,6 +95,7 @@ class AllReduced:
         with self._routes.exchange(params, buffers) as exchange:
             with streaming.received_by(exchange if counts else None):
                 loss = self._loss(lending(streamed, params, buffers), rows, buffer_rows, batch, key)
+            _require_unchanged(params, loss.params)
             _require_unchanged(buffers, loss.buffers)
         leaves, structure = optree.tree_flatten(params)
         grads = [exchange.gradient(index) for index in range(len(leaves))]
@@ -107,14 +108,11 @@ class AllReduced:
         )
 
 
-def _require_unchanged(buffers: Tree, returned: Tree) -> None:
+def _require_unchanged(given: Tree, returned: Tree) -> None:
     new = tree.flatten(returned)
-    for path, x in tree.flatten(buffers).items():
+    for path, x in tree.flatten(given).items():
         if shards.is_sharded(x) and new.get(path, shards.local(x)) is not shards.local(x):
-            raise ConfigError(
-                f"the loss gives a new value for the buffer {path!r}, which is sharded. Shard only those "
-                "that never change, such as frozen weights"
-            )
+            raise deferred.cannot_write(path)
 
 
 def without_fillers(batch: Any) -> tuple[Any, bool]:

@@ -96,11 +96,7 @@ def gather(value: Result) -> list[Result]:
 
 def maximum(number: int) -> int:
     """The largest of the ranks' numbers."""
-    if world().size == 1:
-        return number
-    tensor = torch.tensor(int(number), device="cpu")
-    distributed.all_reduce(tensor, distributed.ReduceOp.MAX, groups.hosts())
-    return int(tensor)
+    return number if world().size == 1 else groups.largest(int(number))
 
 
 def on_main(fn: Callable[[], Result]) -> Result:

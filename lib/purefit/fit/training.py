@@ -144,6 +144,8 @@ def fit(
     }
 
     # The step and its first state.
+    if not isinstance(shard, bool):
+        raise WrongTypeError(f"shard must be True or False, not {shard!r}")
     if shard:
         sharded.require_shardable(optimizer)
     copied = sharding.shard(model, device=device, seed=seed) if shard else as_model(model)

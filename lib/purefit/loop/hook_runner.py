@@ -150,8 +150,9 @@ class HookRunner:
             if isinstance(answer, Values):
                 if self.epochs is None or isinstance(event, BatchEnd):
                     raise WrongTypeError("a hook can answer with Values only at the end of an epoch")
-                self.epochs.add_values(answer)
-                added |= answer
+                numbers = {name: x.item() if hasattr(x, "item") else x for name, x in answer.items()}
+                self.epochs.add_values(numbers)
+                added |= numbers
         self._stopped = bool(distributed.maximum(self._stopped))  # one rank may be alone in asking
         return tree.copy(event.state) if copies else event.state, added
 

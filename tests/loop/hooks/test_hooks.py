@@ -139,3 +139,14 @@ def test_logs_hold_the_history_once_after_a_resume(tmp_path):
     assert [list(line.get_ydata()) for line in curves] == [
         [row[x] for row in run.history] for x in ("loss", "val_loss")
     ]
+
+
+def test_a_tensor_among_a_hooks_values_is_stored_as_a_number(tmp_path):
+    def hook(event):
+        return pf.hooks.Values(half=torch.tensor(0.5)) if isinstance(event, pf.hooks.EpochEnd) else None
+
+    data = torch.ones(4, 2), torch.ones(4, 1)
+    pf.fit(
+        torch.nn.Linear(2, 1), "sgd", "mse", data, epochs=1, hooks=[hook], run_dir=tmp_path, progress=False
+    )
+    assert pf.read_history(tmp_path)[0]["half"] == 0.5
