@@ -71,15 +71,19 @@ def served(ours, job: Job, precision: str) -> Search:
         )
         return tokenizer.decode([[numbers[name] for name in one.hypotheses[0]] for one in results])
 
-    def seconds(choice):
-        choice(lines[:2])
+    def chosen(model, size):
+        return job.called(functools.partial(translate, model, size))
+
+    @functools.cache
+    def seconds(model, size):
+        chosen(model, size)(lines[:2])
         began = time.perf_counter()
-        choice(lines)
+        chosen(model, size)(lines)
         return time.perf_counter() - began
 
-    lines, sizes = job.trial(), (1,) if job.one_by_one else (32, 64) if job.base else (16, 32, 64, 128)
-    choices = itertools.product(models, sizes)
-    return min((job.called(functools.partial(translate, *choice)) for choice in choices), key=seconds)
+    lines, sizes = job.trial(), (1,) if job.one_by_one else (64, 32) if job.base else (64, 16, 32, 128)
+    model = min(models, key=lambda model: seconds(model, sizes[0]))
+    return chosen(model, min(sizes, key=lambda size: seconds(model, size)))
 
 
 def _work(job: Job, kind: str, precision: str, pause):
@@ -97,8 +101,8 @@ def _work(job: Job, kind: str, precision: str, pause):
     del ours
     least = LEAST_AGREEMENT[kind] if precision == "fp32" and not job.base else 0
     _require_agreement(f"{kind} in {precision}", search(trial), expected, least)
-    pause(len(trial))
-    pause(len(search(trial[:2])))  # the turns up to here are not timed
+    for _ in range(2):  # the first two turns are not timed, and that check has been the warm-up
+        pause(0)
     while True:
         pause(len(search(lines)))
 
