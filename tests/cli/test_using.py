@@ -20,6 +20,7 @@ PAIRS = [(" ".join(x) + ".", " ".join(map(WORDS.get, x)) + ".") for x in itertoo
 SOURCES, TARGETS = zip(*PAIRS[::5], strict=True)
 TINY = "--vocabulary 300 --width 32 --heads 2 --feed-forward 64 --encoder-layers 1 --decoder-layers 1"
 TINY += " --max-length 16 --batch-tokens 256 --warmup-steps 10 --learning-rate 0.01 --average-decay 0"
+TINY += " --optimizer adam --decay-steps None --weight-decay 0 --dropout 0.1 --length-penalty 1"
 
 
 def text(lines):
@@ -85,7 +86,7 @@ def test_the_score_of_a_translation_is_what_search_found_for_it(command):
 @pytest.mark.parametrize(
     ("flags", "options"),
     [
-        ("--prefix Katze", {"prefix": "Katze"}),
+        ("--prefix Maus", {"prefix": "Maus"}),
         ("--prefixes de", {"prefix": TARGETS}),
         ("--sample 1 --temperature 9 --top-k 3", {"seed": 1, "temperature": 9, "top_k": 3}),
         ("--sample 1 --temperature 9 --top-p 0.1", {"seed": 1, "temperature": 9, "top_p": 0.1}),
