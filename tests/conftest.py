@@ -8,6 +8,7 @@ import torch
 # Before anything imports the trackers: no test, and no process that a test starts, may reach their makers.
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}
+os.environ |= {"ORT_DISABLE_TELEMETRY": "1"}
 for name in (
     "MLFLOW_TRACKING_URI",
     "MLFLOW_EXPERIMENT_ID",

@@ -2,13 +2,13 @@ import functools
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import purefit as pf
 from purefit.compiler.cpu import build
-from purefit.translation.search import kernels as search
 
 pytestmark = pytest.mark.inductor
 
@@ -17,18 +17,23 @@ pytestmark = pytest.mark.inductor
 def home(tmp_path, monkeypatch):
     """A machine that has built nothing yet."""
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    (tmp_path / "one.cpp").write_text('extern "C" void one(Element* out) { *out = 1; }')
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(build, "library", functools.cache(build.library.__wrapped__))
     return tmp_path / "hub"
 
 
 def works():
-    return search.takes(torch.zeros(1)) and search.log_softmax_(torch.ones(1, 1)) == 0
+    if not build.has_kernels(Path("one.cpp"), torch.float32):
+        return False
+    build.call_kernel(Path("one.cpp"), "one", out := torch.zeros(1))
+    return out == 1
 
 
 def test_a_second_process_neither_compiles_nor_imports_the_compiler(home):
     assert works()
-    script = "import sys, torch; from purefit.translation.search import kernels as search"
-    script += "; assert search.takes(torch.zeros(1))"
+    script = "import pathlib, sys, torch; from purefit.compiler.cpu import build"
+    script += "; assert build.has_kernels(pathlib.Path('one.cpp'), torch.float32)"
     subprocess.run(
         [sys.executable, "-c", f"{script}; assert 'torch._inductor' not in sys.modules"], check=True
     )
@@ -52,14 +57,14 @@ def test_a_home_that_cannot_be_written_to_is_no_obstacle(home):
 
 def test_without_a_compiler_plain_code_runs(home, monkeypatch):
     monkeypatch.setattr(build, "has_compiler", lambda: False)
-    assert not search.takes(torch.zeros(1))
+    assert not works()
 
 
 def test_a_failed_build_says_why_once(home, monkeypatch):
     monkeypatch.setitem(build.ELEMENTS, torch.float32, "no_such_type")
-    with pytest.warns(pf.EagerWarning, match="search.cpp does not compile.*no_such_type"):
-        assert not search.takes(torch.zeros(1))
-    assert not search.takes(torch.zeros(1))
+    with pytest.warns(pf.EagerWarning, match="one.cpp does not compile.*no_such_type"):
+        assert not works()
+    assert not works()
 
 
 def test_a_file_that_a_kill_cut_short_in_inductors_cache_is_built_again(tmp_path):
@@ -79,9 +84,3 @@ os._exit(0)
         subprocess.run(
             [sys.executable, "-c", script], env=os.environ | {"TORCH_HOME": str(tmp_path / home)}, check=True
         )
-
-
-def test_traced_tensors_get_plain_code():
-    assert torch.compile(lambda x: x + search.takes(x), backend="eager", fullgraph=True)(torch.zeros(1)) == 0
-    assert pf.jit(lambda x: x + search.takes(x), backend="eager")(torch.zeros(1)) == 0
-    assert torch.func.vmap(lambda x: x + search.takes(x))(torch.zeros(1)) == 0

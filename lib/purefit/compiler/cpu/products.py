@@ -19,17 +19,6 @@ ONEDNN_IS_FASTER = (
 _LEAST_WORK, _LEAST_SIZE = 2**21, 8  # multiplications, and rows or columns
 
 
-def prefers_onednn() -> bool:
-    """Whether oneDNN multiplies large fp32 matrices faster on this CPU than torch's own choice does."""
-    return ONEDNN_IS_FASTER
-
-
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:
-    """`functional.linear` of dense fp32 tensors by oneDNN, and then "relu" or "gelu". It has no gradient."""
-    exact = "none" if activation == "gelu" else ""  # and not by tanh
-    return torch_private.onednn_linear()(x, weight, bias, activation or "none", [], exact)
-
-
 def repays_onednn(*shape: int) -> bool:
     """Whether an fp32 product with these rows, depth and columns is large enough to repay the setting up."""
     return ONEDNN_IS_FASTER and math.prod(shape) >= _LEAST_WORK and min(shape) >= _LEAST_SIZE
@@ -55,7 +44,8 @@ def _by_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None and not left.is_contiguous() and left.numel() > right.numel():
         return _by_onednn(right.T, left.T, None).T.contiguous()
     dense = right.is_contiguous() or right.T.is_contiguous()
-    return onednn_linear(left, right.T if dense else right.T.contiguous(), bias)
+    weight = right.T if dense else right.T.contiguous()
+    return torch_private.onednn_linear()(left, weight, bias, "none", [], "")
 
 
 def _product_shape(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:

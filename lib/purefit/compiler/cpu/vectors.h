@@ -9,7 +9,6 @@
 
 using Vector = at::vec::Vectorized<float>;
 constexpr int64_t LANES = Vector::size();
-constexpr int64_t LEAST_SHARED_ROWS = 32;  // for fewer, waking a thread costs more than it saves
 
 // The lanes past `count` are zero.
 template <typename Stored>
@@ -69,30 +68,3 @@ class Scratch {
 };
 
 inline float sum_of(Vector lanes) { return at::vec::vec_reduce_all<float>(std::plus<Vector>(), lanes); }
-
-inline float max_of(Vector lanes) {
-  return at::vec::vec_reduce_all<float>([](Vector a, Vector b) { return at::vec::clamp_min(a, b); }, lanes);
-}
-
-struct Exponentials {
-  float top, total, sum;  // the largest logit, the sum of the weights, and that of the logits
-};
-
-// weights = exp(logits - top), in whole vectors. They may be the logits themselves.
-template <typename Stored>
-C10_ALWAYS_INLINE Exponentials exponentiate(float* weights, const Stored* logits, int64_t length) {
-  Vector tops(-INFINITY), sums(0.f), totals(0.f);
-  each_vector(length, [&](int64_t at, int64_t count) {
-    const Vector values = load(logits + at, count);
-    tops = Vector::set(tops, at::vec::clamp_min(values, tops), count);
-    sums = sums + values;
-  });
-  const float top = max_of(tops), sum = sum_of(sums);
-  each_vector(length, [&](int64_t at, int64_t count) {
-    const Vector weight = fast_exp(load(logits + at, count) - Vector(top));
-    store(weights + at, weight);
-    totals = Vector::set(totals, totals + weight, count);
-  });
-  // The fast maximum and exponential would hide a logit that is NaN or +inf.
-  return {top, std::isnan(sum) ? NAN : sum_of(totals) + (top - top), sum};
-}
