@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 import purefit as pf
 from purefit.translation import packing
 from purefit.translation.search import decoding, graphs
-from purefit.translation.search.beams import beam_search
 from purefit.translation.search.decoding import CachedDecoder
 from purefit.translation.search.eager import EagerNetwork
 from purefit.translation.search.runtime import RuntimeNetwork
@@ -89,27 +88,6 @@ def test_int8_does_not_saturate_at_the_largest_products_or_divide_by_zero(monkey
     states = torch.cat([table, table * 1000])
     found = runtime({"embedding": table}, int8=True).log_probs(states.numpy())
     torch.testing.assert_close(found, (states @ table.T).log_softmax(-1), rtol=1e-5, atol=1e-5)
-
-
-@pytest.fixture(scope="module")
-def ending():
-    """A network whose translations end after a few tokens, or now and then at the limit."""
-    params = random_params(config := dataclasses.replace(SMALL, norm="pre"))
-    params["decoder"]["norm"]["bias"] += 3 * params["embedding"][packing.EOS]
-    return runtime(params, config)
-
-
-@given(
-    st.lists(st.integers(3, 29), min_size=1, max_size=9),
-    st.integers(1, 14),
-    st.sampled_from([(1, 1), (2, 1), (4, 1), (4, 3), (16, 16)]),
-    st.sampled_from([0.0, 0.6, 2.0]),
-)
-def test_the_loop_for_one_sentence_finds_what_beam_search_does(ending, source, limit, sizes, penalty):
-    beam, n_best = sizes
-    [expected] = beam_search(CachedDecoder([ending], [source]), np.array([limit]), beam, penalty, n_best)
-    found = ending.search_alone(source, limit, beam, penalty, n_best)
-    assert found == [(tokens, pytest.approx(score, rel=1e-5)) for tokens, score in expected]
 
 
 @given(st.lists(st.integers(1, 60), max_size=200), st.integers(1, 2000), st.integers(1, 4))

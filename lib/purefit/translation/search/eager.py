@@ -32,9 +32,6 @@ class EagerNetwork:
     def log_probs(self, states: States) -> Tensor:
         return functional.linear(torch.as_tensor(states), self.params["embedding"]).log_softmax(-1)
 
-    def search_alone(self, *_: object) -> None:
-        return None
-
     def _step(self, source: Tensor, source_mask: Tensor, target: Tensor, token: Token) -> Tensor:
         table, config, pre_norm = self.params["embedding"], self.config, self.config.norm == "pre"
         ids, places = (torch.from_numpy(x).to(table.device) for x in (token.ids, token.places))

@@ -27,8 +27,7 @@ def memory_names(side: str, layers: int) -> list[str]:
 class ModelGraph(Graph):
     """A graph with the parts of one model.
 
-    A `shape` is `[sentences, rows of each, width]`. A `mask` is `[sentences, 1, rows of each, slots]`, or ""
-    for none.
+    A `shape` is `[sentences, rows of each, width]`. A `mask` is `[sentences, 1, rows of each, slots]`.
     """
 
     def __init__(self, params: Params, config: ModelConfig, *, int8: bool) -> None:
@@ -42,7 +41,7 @@ class ModelGraph(Graph):
         def self_attention(block: Params, x: str) -> str:
             queries, *memory = self._linears(block["qkv"], x, 3)
             keys, values = (self.op("Reshape", y, shape) for y in memory)
-            return self._output(block, self.attend(shape, queries, keys, values, mask))
+            return self._output(block, self._attend(shape, queries, keys, values, mask))
 
         for layer in self.params["encoder"]["layers"]:
             x = self._residual(layer["self_attention"], x, self_attention)
@@ -58,14 +57,13 @@ class ModelGraph(Graph):
         target: Sequence[str],
         mask: str,
         write: Callable[[str, str], str],
-        attend: Callable[[str, str, str, str], str],
     ) -> tuple[str, list[str]]:
         """From an embedded token of each beam to its state, and the target's memory with that token.
 
-        `write(a part of the memory, new rows)` gives that part with the rows in their slots, and
-        `attend(queries by row, keys, values, mask)` reads a memory. These two decide its layout.
+        `write(a part of the memory, new rows)` gives that part with the rows in their slots.
         """
         written: list[str] = []
+        attend = functools.partial(self._attend_by_head, self.shape_of(mask))
 
         def self_attention(memory: Sequence[str], block: Params, x: str) -> str:
             queries, *new = self._linears(block["qkv"], x, 3)
@@ -86,12 +84,12 @@ class ModelGraph(Graph):
     def log_probs(self, states: str) -> str:
         return self.op("LogSoftmax", self._linear({"weight": self.params["embedding"]}, states))
 
-    def attend(self, shape: str, queries: str, keys: str, values: str, mask: str) -> str:
+    def _attend(self, shape: str, queries: str, keys: str, values: str, mask: str) -> str:
         """To keys and values that are `[sentences, slots, width]`, which takes the fewest operations."""
         queries, heads = self.op("Reshape", queries, shape), self.config.heads
         return self.op("Attention", queries, keys, values, mask, q_num_heads=heads, kv_num_heads=heads)
 
-    def attend_by_head(self, shape: str, queries: str, keys: str, values: str, mask: str) -> str:
+    def _attend_by_head(self, shape: str, queries: str, keys: str, values: str, mask: str) -> str:
         """To keys and values as `by_head` gives them, which is faster for a whole batch's."""
         mixed = self.op("Attention", self.by_head(shape, queries), keys, values, mask)
         return self.op("Transpose", mixed, perm=[0, 2, 1, 3])
@@ -177,8 +175,7 @@ def write_step(graph: ModelGraph) -> None:
     def write(part: str, rows: str) -> str:
         return op("ScatterND", part, places, op("Reshape", rows, constant([0, heads, -1])))
 
-    attend = functools.partial(graph.attend_by_head, graph.shape_of(mask))
-    states, written = graph.decode(x, source, source_mask, target, mask, write, attend)
+    states, written = graph.decode(x, source, source_mask, target, mask, write)
     for name, value in zip(["states", *memory_names("written", layers)], [states, *written], strict=True):
         graph.output(name, value)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 from torch import Tensor
 
-from purefit.translation.packing import Rows, Sentence
+from purefit.translation.packing import Rows
 
 
 class Hypothesis(NamedTuple):
@@ -41,11 +41,6 @@ class Network(Protocol):
 
     def log_probs(self, states: States) -> Tensor:
         """Of each next token, `[rows, vocabulary]`."""
-
-    def search_alone(
-        self, source: Sentence, limit: int, beam: int, length_penalty: float, n_best: int
-    ) -> list[Hypothesis] | None:
-        """What `beams.beam_search` finds for one sentence, if this network has a faster way to find it."""
 
 
 def hiding(hidden: np.ndarray) -> np.ndarray:

@@ -15,9 +15,9 @@ from torch import Tensor
 from purefit import nn, tree
 from purefit.nn import Params
 from purefit.translation.config import ModelConfig
-from purefit.translation.packing import EOS, Rows, Sentence
-from purefit.translation.search import alone, graphs
-from purefit.translation.search.network import Hypothesis, States, Step, Token, hiding
+from purefit.translation.packing import Rows
+from purefit.translation.search import graphs
+from purefit.translation.search.network import States, Step, Token, hiding
 
 _POSITIONS = 256  # the table of positions grows by a multiple of this
 _Write = Callable[[graphs.ModelGraph], None]
@@ -36,16 +36,6 @@ class RuntimeNetwork:
         self._int8, self._threads = int8, threads
         self._sessions: dict[_Write, Any] = {}
         self._lock = threading.Lock()
-
-    def search_alone(
-        self, source: Sentence, limit: int, beam: int, length_penalty: float, n_best: int
-    ) -> list[Hypothesis] | None:
-        if beam > alone.MAX_BEAM:
-            return None
-        inputs = alone.inputs(limit, beam, length_penalty, n_best, len(self._params["embedding"]))
-        inputs |= {"x": self._embedded(np.array([*source, EOS])), "positions": self._positions(0, limit)}
-        outputs = self._session(alone.write_search).run(None, inputs)
-        return alone.hypotheses(outputs, limit, length_penalty, n_best)
 
     def encode(self, source: Rows) -> Tensor:
         (sentences, length), config = source.tokens.shape, self._config

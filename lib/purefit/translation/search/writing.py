@@ -2,14 +2,13 @@
 
 import itertools
 import os
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-FLOAT, INT, BOOL = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64, onnx.TensorProto.BOOL
+FLOAT, INT = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
 
 
 class Graph:
@@ -60,20 +59,15 @@ class Graph:
         return helper.make_model(graph, opset_imports=versions, ir_version=11).SerializeToString()
 
     def input(self, name: str, rank: int, kind: int = FLOAT) -> str:
-        self._inputs.append(_typed(name, rank, kind))
+        self._inputs.append(helper.make_tensor_value_info(name, kind, [None] * rank))
         return name
 
     def output(self, name: str, value: str) -> None:
         self._outputs[value] = name
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        return self.ops(kind, 1, *inputs, **attributes)[0]
-
-    def ops(self, kind: str, count: int, *inputs: str, **attributes: Any) -> list[str]:
-        """An operator with `count` results."""
-        names = list(itertools.islice(self._names, count))
-        self._nodes.append(helper.make_node(kind, inputs, names, **attributes))
-        return names
+        self._nodes.append(helper.make_node(kind, inputs, [name := next(self._names)], **attributes))
+        return name
 
     def constant(self, value: Any) -> str:
         self._constants.append(numpy_helper.from_array(np.asarray(value), name := next(self._names)))
@@ -82,26 +76,3 @@ class Graph:
     def weight(self, value: np.ndarray) -> str:
         self._weights[name := next(self._names)] = np.ascontiguousarray(value)
         return name
-
-    def loop(
-        self,
-        most: str,
-        carried: Sequence[tuple[str, int, int]],
-        body: Callable[..., tuple[str, list[str], list[str]]],
-    ) -> list[str]:
-        """Repeat `body(number, *carried) -> (whether to go on, carried, recorded)`, at most `most` times.
-
-        Each of `carried` is its first value, its rank and its type. Returns the recorded values, stacked.
-        """
-        kinds = [(0, INT), (0, BOOL), *(one[1:] for one in carried)]
-        inputs = [_typed(next(self._names), *kind) for kind in kinds]
-        outer, self._nodes = self._nodes, []
-        goes_on, new, recorded = body(inputs[0].name, *(one.name for one in inputs[2:]))
-        outputs = list(map(helper.make_empty_tensor_value_info, [goes_on, *new, *recorded]))
-        inner, self._nodes = helper.make_graph(self._nodes, "body", inputs, outputs), outer
-        firsts = [self.constant(True), *(one[0] for one in carried)]
-        return self.ops("Loop", len(new) + len(recorded), most, *firsts, body=inner)[len(new) :]
-
-
-def _typed(name: str, rank: int, kind: int) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, kind, [None] * rank)
