@@ -66,8 +66,13 @@ class Graph:
         self._outputs[value] = name
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        self._nodes.append(helper.make_node(kind, inputs, [name := next(self._names)], **attributes))
-        return name
+        return self.ops(kind, 1, *inputs, **attributes)[0]
+
+    def ops(self, kind: str, count: int, *inputs: str, **attributes: Any) -> list[str]:
+        """An operator with `count` results."""
+        names = list(itertools.islice(self._names, count))
+        self._nodes.append(helper.make_node(kind, inputs, names, **attributes))
+        return names
 
     def constant(self, value: Any) -> str:
         self._constants.append(numpy_helper.from_array(np.asarray(value), name := next(self._names)))
