@@ -130,6 +130,11 @@ def test_evaluate_keeps_its_hypotheses_and_scores_them_again(command, tmp_path):
     assert command(f"evaluate --hypotheses {tmp_path}/kept de") == scores
 
 
+def test_hypotheses_are_compressed_by_their_name(command, tmp_path):
+    scores = command(f"evaluate a en de --output {tmp_path}/kept.gz")
+    assert command(f"evaluate en de --hypotheses {tmp_path}/kept.gz") == scores
+
+
 def test_a_comparison_equals_the_sacrebleu_commands(command, tmp_path):
     for name in "ab":
         command(f"evaluate {name} en de --output {tmp_path / name}")
@@ -162,6 +167,10 @@ def test_equal_systems_do_not_differ_significantly():
         ("score en de", "not a folder"),
         ("evaluate", "a run's folder"),
         ("evaluate a en de --output de", "would overwrite de"),
+        ("evaluate a en de --output a/tokenizer.json", "would overwrite a/tokenizer.json"),
+        ("evaluate a en de --output -", "name a file"),
+        ("evaluate de de --hypotheses de", "reads like a reference"),
+        ("train --run-dir c --train en de --train pairs.tsv", "--train is given twice"),
         ("evaluate a en de --output absent/kept", "a folder that exists"),
         ("evaluate a pairs.tsv --baseline de", "de has 24 translations, but the test set has 120"),
         ("evaluate a en de --hypotheses de", "use --baseline"),

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 
 import ctranslate2
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import purefit as pf
 from purefit.errors import ConfigError
-from purefit.translation import PRESETS, ModelConfig, Tokenizer, Translator, export, packing
+from purefit.translation import PRESETS, ModelConfig, Tokenizer, Translator, export, feeding, packing
 from purefit.translation import model as transformer
 
 TEXTS = ["a dog runs", "ein Hund läuft schnell", "two cats", "zwei </s> Katzen 猫"]
@@ -50,3 +51,23 @@ def test_a_folder_with_files_is_not_overwritten(tmp_path):
     (tmp_path / "model.bin").write_text("the user's own")
     with pytest.raises(ConfigError, match="not empty"):
         export(random_translator(), tmp_path)
+
+
+def test_a_sentencepiece_models_unknown_token_is_exported_and_counted(tmp_path):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    options = {
+        "vocab_size": 40,
+        "hard_vocab_limit": False,
+        "minloglevel": 2,
+        "model_prefix": tmp_path / "own",
+    }
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["a dog runs", "a cat sleeps"]), **options
+    )
+    tokenizer = Tokenizer.read(tmp_path / "own.model")
+    model = ModelConfig(len(tokenizer), 16, 2, 24, 1, 1)
+    config = dataclasses.replace(PRESETS["multi30k-quick"], model=model)
+    export(Translator(transformer.init(pf.random.key(0), model), config, tokenizer), tmp_path / "out")
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["unk_token"] == "<unk>"
+    with pytest.warns(UserWarning, match="50% of the target tokens"):
+        feeding.warn_of_unknown_text([tokenizer.encode(["a dog", "\u72d7"])], tokenizer.unknown)

@@ -27,7 +27,7 @@ def batches(file, most=1000):
 
 
 @pytest.mark.parametrize("opened", [os.pipe, lambda: pty.openpty()[::-1]], ids=["pipe", "terminal"])
-@pytest.mark.parametrize("first", ["A dog.", "", "<unk>", "<b>A dog.</b>", "<2de> A dog."])
+@pytest.mark.parametrize("first", ["A dog.", "", "<unk>", "<b>A dog.</b>", "<2de> A dog.", "<p>A dog.</p>"])
 def test_what_has_come_is_answered_while_the_file_is_open(opened, first):
     ours, theirs = opened()
     # The writer is closed first, so that a reader that waits in vain ends too.

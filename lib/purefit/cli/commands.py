@@ -45,6 +45,8 @@ def _translate(flags: options.Translate) -> None:
         raise UsageError(problem, "purefit translate")
     if flags.prefix is not None and flags.prefixes is not None:
         raise UsageError("give --prefix or --prefixes, and not both", "purefit translate")
+    if flags.sample is None and (flags.temperature, flags.top_k, flags.top_p) != (1, None, 1):
+        raise UsageError("to sample, it needs a seed: add --sample SEED", "purefit translate")
     system = load_system([flags.run_dir, *flags.others], flags)
     lines = translation.Input(sys.stdin.buffer, "standard input", flags.languages or system.config.languages)
     results = system.stream(

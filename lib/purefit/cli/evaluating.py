@@ -1,5 +1,6 @@
 """`purefit evaluate`."""
 
+import gzip
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +23,8 @@ _FOR_A_RUN = ("checkpoint", "average", "beam", "length_penalty", "precision", "o
 def run(flags: options.Evaluate) -> None:
     run_dirs, files = _runs_and_test_set(flags)
     if flags.output is not None:
-        _require_writable(flags.output, [*files, *filter(None, [flags.baseline])])
+        inputs = [*files, *run_dirs, *filter(None, [flags.baseline])]
+        _require_writable(flags.output, [file for path in inputs for file in _files_of(path)])
     system = load_system(run_dirs, flags) if run_dirs else None
     other = None
     if flags.baseline is not None and flags.baseline.is_dir():
@@ -36,11 +38,14 @@ def run(flags: options.Evaluate) -> None:
         evaluation.read_hypotheses(path, languages, len(references[0])) if path else []
         for path in (flags.hypotheses, None if other else flags.baseline)
     )
+    if model is None and sources and holds(files[0]) in ("text", "segments"):
+        _require_source_first(files[0], sources, hypotheses, references)
     if system is not None:
         search = {"beam": flags.beam, "length_penalty": flags.length_penalty, "precision": flags.precision}
         hypotheses = system.translate(sources, **search)
     if flags.output is not None:
-        flags.output.write_bytes("".join(f"{line}\n" for line in hypotheses).encode())
+        content = "".join(f"{line}\n" for line in hypotheses).encode()
+        flags.output.write_bytes(gzip.compress(content) if flags.output.suffix == ".gz" else content)
     if flags.baseline is None:
         print_scores(hypotheses, references, tokenize)
     else:
@@ -58,7 +63,34 @@ def _runs_and_test_set(flags: options.Evaluate) -> tuple[Sequence[Path], Sequenc
     return [], flags.paths
 
 
+def _files_of(path: Path) -> list[Path]:
+    """Of a run's folder, those that the run has written. Translations may be kept beside them."""
+    patterns = ("run.json", "tokenizer.json", "history.jsonl", "step-*/*")
+    return [file for pattern in patterns for file in path.glob(pattern)] if path.is_dir() else [path]
+
+
+def _require_source_first(
+    path: Path, sources: Sequence[str], hypotheses: Sequence[str], references: Sequence[Sequence[str]]
+) -> None:
+    """sacreBLEU's command takes references alone, and here the first would be left out in silence."""
+    own, as_source, as_reference = (
+        _words_in_common(hypotheses, x) for x in (hypotheses, sources, references[0])
+    )
+    if as_source > max(0.6 * as_reference, 0.2 * own):
+        raise ConfigError(
+            f"{path} is taken for the source, but reads like a reference. Give SRC before several "
+            "references. If it is the source, and in the same language, leave it out or give a table"
+        )
+
+
+def _words_in_common(lines: Sequence[str], others: Sequence[str]) -> int:
+    common = ({*one.split()} & {*other.split()} for one, other in zip(lines, others, strict=True))
+    return sum(word.isalpha() for words in common for word in words)
+
+
 def _require_writable(output: Path, inputs: Sequence[Path]) -> None:
+    if str(output) in ("-", "/dev/stdout"):
+        raise ConfigError("the scores go to standard output; name a file for --output, or use translate")
     if output.is_file() and any(path.exists() and output.samefile(path) for path in inputs):
         raise ConfigError(f"--output would overwrite {output}, which is an input; choose another file")
     if output.is_dir() or not output.parent.is_dir():

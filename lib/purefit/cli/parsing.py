@@ -41,6 +41,8 @@ def parse(arguments: Sequence[str]) -> tuple[str, Any]:
     program, said = f"purefit {name}", io.StringIO()
     defaults: dict[str, Any] = {}
     if name == "train":
+        if sum(word.partition("=")[0] == "--train" for word in rest) > 1:  # the last alone would count
+            raise UsageError("--train is given twice; give each corpus as --corpus WEIGHT FILES", program)
         defaults["default"] = train_defaults.find(_Parser(program, add_help=False, allow_abbrev=False), rest)
     try:
         with contextlib.redirect_stderr(said):

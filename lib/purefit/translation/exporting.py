@@ -71,7 +71,7 @@ def _specification(translator: Translator) -> Any:
     spec.register_source_vocabulary(names)
     spec.register_target_vocabulary(names)
     config = spec.config
-    config.unk_token, config.eos_token = names[PAD], names[EOS]
+    config.unk_token, config.eos_token = names[translator.tokenizer.unknown or PAD], names[EOS]
     config.bos_token = config.decoder_start_token = names[BOS]
     config.add_source_eos, config.layer_norm_epsilon = True, 1e-5
     return spec

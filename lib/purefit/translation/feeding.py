@@ -1,6 +1,7 @@
 """A run's batches from its tokenised corpora, described so that the run's folder refuses other data."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
@@ -14,12 +15,24 @@ from purefit.translation.config import TrainConfig
 from purefit.translation.corpus import cache
 from purefit.translation.corpus.corpus import Corpus
 
+_SAMPLE, _MOST_UNKNOWN = 1000, 0.01  # pairs to look at, and a share of their tokens
+
 
 def check_weights(corpora: Sequence[Corpus]) -> None:
     if not corpora or not all(isinstance(one, Corpus) for one in corpora):
         raise ConfigError("train needs a Corpus, or a list of at least one")
     if len({one.weight is None for one in corpora}) > 1:
         raise ConfigError("give every corpus a weight, or none of them")
+
+
+def warn_of_unknown_text(pairs: cache.TokenPairs, unknown: int | None) -> None:
+    """A user's own tokenizer may have been learnt on other languages."""
+    if unknown is None or not pf.distributed.is_main():
+        return
+    sample = [pairs[index] for index in range(0, len(pairs), -(-len(pairs) // _SAMPLE))]
+    for name, side in zip(("source", "target"), zip(*sample, strict=True), strict=True):
+        if (share := np.mean(np.concatenate(side) == unknown)) > _MOST_UNKNOWN:
+            warnings.warn(f"{share:.0%} of the {name} tokens are the tokenizer's unknown token", stacklevel=1)
 
 
 def batches(

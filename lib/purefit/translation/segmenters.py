@@ -18,6 +18,7 @@ class Segmenter(Protocol):
     """All numbers are the library's own."""
 
     size: int
+    unknown: int | None  # the token for text that it cannot write
     keeps_marks: bool  # whether it has our marks under our numbers, and never makes them from text
 
     def name(self, token: int) -> str | None: ...
@@ -50,6 +51,8 @@ class HuggingFace:
         if getattr(inner.model, "dropout", None):
             inner.model.dropout = None  # it would draw from a generator without a seed
         self.size: int = max(inner.get_vocab().values(), default=-1) + 1
+        model = json.loads(definition)["model"]
+        self.unknown: int | None = model.get("unk_id", inner.token_to_id(model.get("unk_token") or ""))
         self.keeps_marks: bool = (
             all(inner.id_to_token(token) == name for token, name in MARKS.items())
             and isinstance(inner.pre_tokenizer, pre_tokenizers.ByteLevel)
@@ -88,6 +91,7 @@ class SentencePiece:
         self._model = model
         self._inner = import_extra("sentencepiece", "sentencepiece").SentencePieceProcessor(model_proto=model)
         self.size: int = self._inner.get_piece_size()
+        self.unknown: int | None = self._inner.unk_id()
 
     def name(self, token: int) -> str | None:
         return self._inner.id_to_piece(token)

@@ -107,6 +107,11 @@ class Tokenizer:
         """The name and the content of a file that splits text as this object does, without purefit."""
         return self._segmenter.standalone()
 
+    @property
+    def unknown(self) -> int | None:
+        """The token for text that it cannot write, if it has one."""
+        return None if self._segmenter.unknown is None else self._segmenter.unknown + self._offset
+
     def names(self) -> list[str]:
         """Each token's own name, in order."""
         known = [*[None] * self._offset, *map(self._segmenter.name, range(self._segmenter.size))]

@@ -143,6 +143,7 @@ def train(
         for one in pairs:
             source, target = tokenizer.decode(list(one[0]))
             report(printable(f"the first pair: {source} -> {target}"))
+            feeding.warn_of_unknown_text(one, tokenizer.unknown)
         state = first_state(config, device, init_from.params if init_from else None, shard=shard)
         size = f"{pf.tree.count(state.params):,} parameters, {len(tokenizer):,} subwords"
         report(f"{size}, {config.precision} on {device}")
