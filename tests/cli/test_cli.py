@@ -43,7 +43,8 @@ def texts(tmp_path_factory):
 
 
 def train_arguments(texts, run_dir, flags):
-    files = ["--train", str(texts / "train.en"), str(texts / "train.de"), "--run-dir", str(run_dir)]
+    corpus = [] if "--train" in flags else ["--train", str(texts / "train.en"), str(texts / "train.de")]
+    files = [*corpus, "--run-dir", str(run_dir)]
     return [
         "train",
         "--preset",
@@ -54,9 +55,9 @@ def train_arguments(texts, run_dir, flags):
     ]
 
 
-TRAINED = (
-    "--steps 400 --no-compile --precision fp32 --valid-every 100 --valid {texts}/test.en {texts}/test.de"
-)
+# With Adam, since Muon has learnt the toy by the first validation, and leaves later ones nothing to gain.
+TRAINED = "--optimizer adam --decay-steps None --weight-decay 0 --steps 400 --no-compile --precision fp32"
+TRAINED += " --valid-every 100 --valid {texts}/test.en {texts}/test.de"
 
 
 @pytest.fixture(scope="module")
@@ -325,7 +326,7 @@ def test_another_pair_from_a_table_with_the_users_own_tokenizer(texts, tmp_path,
         "\n".join(json.dumps({"x": en, "y": de}) for en, de in pairs)
     )
     flags = f"--train {table} --languages y x --tokenizer {tmp_path / 'own.json'}"
-    flags += " --steps 300 --no-compile --precision fp32"
+    flags += " --steps 150 --no-compile --precision fp32"
     assert cli.main(train_arguments(texts, tmp_path / "run", flags)) == 0
     assert translation.load(tmp_path / "run").translate(["rot Hund läuft."]) == ["red dog runs."]
     assert cli.main(["evaluate", str(tmp_path / "run"), str(table), "--tokenize", "none", "--beam", "1"]) == 0

@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import purefit as pf
 from purefit import cli, translation
 from purefit.cli.parsing import parse
+from purefit.cli.train_options import Train
 from purefit.translation import PRESETS, Corpus, watching
 from purefit.translation.corpus import datasets
 from purefit.translation.validation import Validation
@@ -177,6 +178,14 @@ def test_a_toml_file_equals_its_flags_and_a_flag_overrides_it():
     flags = parse(["train", "--config", "conf/run.toml", "--corpus", "7", "b.tsv"])[1]
     assert flags.corpus == [["7", "b.tsv"]]
     assert parse(["train", "--config", "conf/run.toml", "--train", "b.tsv"])[1].corpus == []
+
+
+def test_every_flag_but_overwrite_has_a_key():
+    flags = {field.name for field in dataclasses.fields(Train)} - {"overwrite", "config", "settings_file"}
+    for name in flags:
+        Path("run.toml").write_text(f"{name} = 2027-01-01")
+        with pytest.raises(pf.PurefitError, match=f"{name} cannot be"):
+            translation.read_toml("run.toml")
 
 
 @pytest.mark.parametrize(

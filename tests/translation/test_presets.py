@@ -26,6 +26,35 @@ def test_the_papers_sizes_and_rates(name, parameters):
         )
 
 
+def test_muon_and_its_rate_equal_torchs_optimizers_over_two_cycles():
+    model = ModelConfig(30, 8, 2, 12, 1, 1, norm="pre")
+    config = dataclasses.replace(
+        PRESETS["multi30k-quick"], model=model, warmup_steps=2, decay_steps=5, precision="bf16"
+    )
+    params, optimizer = transformer.init(pf.random.key(0), model), training.make_optimizer(config)
+    state, theirs = optimizer.init(params), pf.tree.flatten(pf.tree.map(torch.clone, params))
+    matrices = [x for path, x in theirs.items() if x.ndim == 2 and path != "embedding"]
+    groups = [
+        {"params": [theirs["embedding"]], "weight_decay": config.weight_decay},
+        {"params": [x for x in theirs.values() if x.ndim == 1], "weight_decay": 0},
+    ]
+    muon = torch.optim.Muon(
+        matrices, weight_decay=config.weight_decay, ns_steps=4, adjust_lr_fn="match_rms_adamw"
+    )
+    adam, generator = torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-9), torch.Generator().manual_seed(0)
+    for share in [1 / 2, 1, 1, 2 / 3, 1 / 3] * 2:
+        grads = pf.tree.map(lambda x: torch.randn(x.shape, generator=generator), params)
+        updates, state = optimizer.update(grads, state, params)
+        params = pf.optim.apply_updates(params, updates)
+        for path, grad in pf.tree.flatten(grads).items():
+            theirs[path].grad = grad
+        for one in (muon, adam):
+            for group in one.param_groups:
+                group["lr"] = share * config.learning_rate
+            one.step()
+    assert_close(params, theirs, 1e-4)
+
+
 def test_a_small_device_gives_the_same_update():
     model = ModelConfig(300, 16, 2, 16, 1, 1, dropout=0.0)
     whole = dataclasses.replace(

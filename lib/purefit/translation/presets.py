@@ -4,26 +4,27 @@ from dataclasses import replace
 
 from purefit.translation.config import ModelConfig, TrainConfig
 
-_QUICK = TrainConfig(
+_MULTI30K = TrainConfig(
     ModelConfig(
         vocabulary=6000,
         width=128,
         heads=4,
-        feed_forward=512,
-        encoder_layers=3,
-        decoder_layers=3,
+        feed_forward=384,
+        encoder_layers=4,
+        decoder_layers=4,
         norm="pre",
         activation="relu",
-        dropout=0.15,
+        dropout=0.3,
     ),
-    steps=3000,
-    batch_tokens=2048,
+    steps=13_000,
+    batch_tokens=4096,
     max_length=64,
     learning_rate=5e-3,
-    warmup_steps=400,
-    average_decay=0.998,
+    warmup_steps=2000,
+    weight_decay=0.1,
+    average_decay=0.999,
     beam=5,
-    length_penalty=1.0,
+    length_penalty=1.3,
 )
 
 _BASE = TrainConfig(
@@ -43,17 +44,18 @@ _BASE = TrainConfig(
 
 DEFAULT_PRESET = "multi30k-quick"
 PRESETS = {
-    "multi30k-quick": _QUICK,
-    "multi30k": replace(
-        _QUICK,
-        model=replace(_QUICK.model, encoder_layers=4, decoder_layers=4, feed_forward=384, dropout=0.3),
-        steps=13_000,
-        batch_tokens=4096,
-        warmup_steps=2000,
-        weight_decay=0.1,
-        average_decay=0.999,
-        length_penalty=1.3,
+    "multi30k-quick": replace(
+        _MULTI30K,
+        model=replace(_MULTI30K.model, encoder_layers=3, decoder_layers=2, feed_forward=512, dropout=0.1),
+        steps=1500,
+        batch_tokens=2048,
+        optimizer="muon",
+        learning_rate=6e-3,
+        warmup_steps=100,
+        decay_steps=1500,
+        average_decay=0.998,
     ),
+    "multi30k": _MULTI30K,
     "wmt14-base": _BASE,
     "wmt14-big": replace(
         _BASE,

@@ -22,7 +22,7 @@ TOKENIZER = "tokenizer.json"
 # A resumed run may change these. Up to 0.3.0, it did not record the first five.
 _UNRECORDED_ONCE = ("steps", "micro_batch_tokens", "valid_every", "keep", "dataset")
 FREE = (*_UNRECORDED_ONCE, "beam", "length_penalty", "patience", "stop_on", "loggers")
-_STEPS_UP_TO_0_3_0 = {"multi30k-quick": 3000, "multi30k": 13_000}
+_STEPS_UP_TO_0_3_0 = {"multi30k-quick": 3000}
 _SECTION = "translation"
 _CHOSE_13A = "tokenize_was_chosen"
 

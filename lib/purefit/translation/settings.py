@@ -26,7 +26,7 @@ _TYPES: dict[str, Any] = {
     **typing.get_type_hints(ModelConfig),
     **{name: kind for name, kind in typing.get_type_hints(TrainConfig).items() if name != "model"},
     **dict.fromkeys(["run_dir", "tokenizer", "init_from", "cache_dir", "device"], str),
-    **dict.fromkeys(["spreadsheet", "literal_quotes", "compile"], bool),
+    **dict.fromkeys(["spreadsheet", "literal_quotes", "compile", "shard"], bool),
     **dict.fromkeys(["train", "valid"], list[str]),
     "corpus": list[WeightedFiles],
     "preset": Literal[*PRESETS],
