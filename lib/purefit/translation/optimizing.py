@@ -1,16 +1,18 @@
 """The optimizer and the learning rate that a run's settings describe."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 import purefit as pf
 from purefit.translation.config import TrainConfig
 
-# One fewer than Muon's usual 5, which saves a fifth of its time.
+# Muon usually takes 5. On a small model that would be a large part of an update's time.
 _NEWTON_SCHULZ_STEPS = 4
 
 
-def make_schedule(config: TrainConfig) -> pf.optim.Schedule:
+def make_schedule(config: TrainConfig) -> Callable[[Tensor], Tensor]:
     """The learning rate. It does not depend on `steps`, so a run that is made longer equals a longer run."""
     peak, warmup, cycle = config.learning_rate, config.warmup_steps, config.decay_steps
     if cycle is None:

@@ -147,7 +147,7 @@ def train(
         state = first_state(config, device, init_from.params if init_from else None, shard=shard)
         size = f"{pf.tree.count(state.params):,} parameters, {len(tokenizer):,} subwords"
         report(f"{size}, {config.precision} on {device}")
-        if config.decay_steps and config.steps % config.decay_steps:
+        if config.decay_steps and config.steps % config.decay_steps > config.warmup_steps:
             report(
                 f"the rate reaches zero every {config.decay_steps:,} steps, and this run ends in between; "
                 "a new run does best with --decay-steps equal to --steps"
