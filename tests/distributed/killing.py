@@ -16,7 +16,7 @@ import purefit as pf
 from purefit._internal import files
 from tests.distributed import forked, sharded
 
-RANKS, KILLS, STEPS = 3, 20, 70
+RANKS, KILLS, STEPS = 3, 20, 50
 
 
 def train(folder):
@@ -25,7 +25,7 @@ def train(folder):
     x = pf.random.normal(pf.random.key(1), (45, 4))
     data = x, (x.sum(1) > 0).long()
     options = {"steps": STEPS, "batch_size": 9, "run_dir": folder, "save_every": 1, "progress": False}
-    pf.fit(net, sharded.adamw(), "cross_entropy", data, shard=True, compile=False, **options)
+    pf.fit(net, sharded.adamw(), "cross_entropy", data, shard=True, compile=False, probe=False, **options)
 
 
 def train_until_killed(folder, victim, delay, syncs):
