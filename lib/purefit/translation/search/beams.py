@@ -27,6 +27,11 @@ def length_divisor(length: Any, length_penalty: float) -> Any:
     return ((5 + length) / 6) ** length_penalty
 
 
+def largest_divisor(length: Any, limit: Any, length_penalty: float) -> Any:
+    """That which a prefix of `length` tokens may hope for."""
+    return length_divisor(np.minimum(length + _LOOK_AHEAD, limit), length_penalty)
+
+
 def greedy_search(decoder: Decoder, limits: np.ndarray) -> list[Hypothesis]:
     """Take the likeliest token each time. Result `i` is cut off after `limits[i]` tokens."""
 
@@ -91,9 +96,7 @@ def beam_search(
 
         scores[ends] = -np.inf
         kept = ends.argsort(kind="stable")[:, :beam]
-        hope = scores.max(1) / length_divisor(
-            np.minimum(length + _LOOK_AHEAD, limits[active]), length_penalty
-        )
+        hope = scores.max(1) / largest_divisor(length, limits[active], length_penalty)
         going = _staying(hope > to_beat[active])
         chosen = going[:, None], kept[going]
         decoder.select(going, parents[chosen])
