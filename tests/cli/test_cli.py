@@ -386,7 +386,7 @@ def test_init_from_takes_another_runs_model_and_tokenizer(run_dir, texts, tmp_pa
 
 @pytest.mark.inductor
 def test_a_compiled_run_that_is_killed_halfway_ends_on_the_same_bits(texts, tmp_path):
-    flags = "--steps 600 --save-every 50 --precision bf16"
+    flags = "--steps 600 --save-every 50 --precision bf16 --optimizer adam"  # Muon is slow in emulated bf16
     assert cli.main(train_arguments(texts, tmp_path / "whole", flags)) == 0
     command = [sys.executable, "-m", "purefit", *train_arguments(texts, tmp_path / "killed", flags)]
     with subprocess.Popen(command) as process:
