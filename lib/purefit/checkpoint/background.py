@@ -41,11 +41,22 @@ class BackgroundSaver:
         self.wait()
         self._running = self._thread.submit(write, tree.map_with_path(self._snapshot, state))
 
-    def start_in_place(self, write: Callable[[Callable[[], Any]], Any]) -> None:
-        """Call `write` with no copy, and wait until it calls its argument: the state may then change."""
+    def start_in_place(self, state: Tree, write: Callable[[Tree, Callable[[], Any]], Any]) -> None:
+        """Call `write` with no copy, and wait until it calls its second argument: `state` may then change."""
         self.wait()
-        is_free = threading.Event()
-        self._running = self._thread.submit(write, is_free.set)
+        is_free, lent = (
+            threading.Event(),
+            tree.map(lambda x: x.detach() if isinstance(x, Tensor) else x, state),
+        )
+
+        def release() -> None:
+            # While the thread waits for the disk, its hold on this memory would make the next update copy it.
+            for x in tree.leaves(lent):
+                if isinstance(x, Tensor):
+                    x.data = x.new_empty(0)
+            is_free.set()
+
+        self._running = self._thread.submit(write, lent, release)
         self._running.add_done_callback(lambda _: is_free.set())
         is_free.wait()
 

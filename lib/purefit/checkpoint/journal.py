@@ -149,7 +149,7 @@ class Journal:
         elif _is_worth_copying(changing):
             self._saver.start(changing, write)
         else:
-            self._saver.start_in_place(functools.partial(write, changing))
+            self._saver.start_in_place(changing, write)
         self._saved_at = time.monotonic()
 
     def _make_way(self, step: int) -> bool:
