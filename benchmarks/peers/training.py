@@ -44,8 +44,7 @@ def make_batches(config: TrainConfig, corpus: Corpus) -> tuple[list, list[packin
     with tempfile.TemporaryDirectory() as folder:
         stored = cache.CorpusCache(corpus, Path(folder)).pairs(tokenizer, config.max_length)
         pairs, layout = list(stored), stored.layout(config.max_length, config.batch_tokens)
-    micro_tokens = config.micro_batch_tokens if config.accumulates else None
-    packed = packing.batches(pairs, layout, config.batch_tokens, micro_tokens, seed=0).batches
+    packed = packing.batches(pairs, layout, config.batch_tokens, config.part_tokens, seed=0).batches
     length = statistics.median_high(max(map(len, pair)) for pair in pairs)
     alike = itertools.cycle([pair] for pair in pairs if len(pair[1]) == length and len(pair[0]) <= length)
     rows, lengths = config.batch_tokens // (length + 1), (length + 1, length + 1)

@@ -222,6 +222,9 @@ def test_patience_counts_across_starts_and_the_best_translates(monkeypatch, caps
     assert f"stopping early: val_{watched} has not improved in 2" in capsys.readouterr().err
     assert pf.checkpoint.steps("run")[-1] == last
     assert_identical(translation.load("run").params, translation.load("run", 4).params)
+    train("--run-dir run --steps 20")
+    assert "the run has stopped early" in capsys.readouterr().err
+    assert pf.checkpoint.steps("run")[-1] == last
 
 
 def test_loggers_and_hooks_get_each_validation_once_across_starts(folder, monkeypatch):

@@ -40,7 +40,8 @@ class ModelConfig:
 
     # The paper's base model, with GELU. The command's help shows its preset's values instead.
     vocabulary: int = 37_000
-    """Subwords for both languages together. A small corpus may yield fewer."""
+    """Subwords for both languages together. A small corpus may yield fewer, and a tokenizer of your
+    own keeps its size."""
     width: int = 512
     """Features for each token."""
     heads: int = 8
@@ -141,6 +142,11 @@ class TrainConfig:
     @property
     def accumulates(self) -> bool:
         return self.micro_batch_tokens is not None and self.micro_batch_tokens < self.batch_tokens
+
+    @property
+    def part_tokens(self) -> int | None:
+        """The size of a micro-batch, or `None` if an update is computed whole."""
+        return self.micro_batch_tokens if self.accumulates else None
 
 
 MODEL_SETTINGS = tuple(field.name for field in fields(ModelConfig))

@@ -47,8 +47,7 @@ def batches(
 
 def _single(config: TrainConfig, pairs: cache.TokenPairs, report: Callable[[str], None]) -> pf.data.Batches:
     layout = pairs.layout(config.max_length, config.batch_tokens)
-    micro_tokens = config.micro_batch_tokens if config.accumulates else None
-    packed = packing.batches(pairs, layout, config.batch_tokens, micro_tokens, seed=config.seed)
+    packed = packing.batches(pairs, layout, config.batch_tokens, config.part_tokens, seed=config.seed)
     epoch = f"{packed.batches.per_epoch:,} steps an epoch, {packed.padding:.1%} padding"
     report(f"{len(pairs):,} pairs{cache.describe_dropped(pairs.dropped)}; {epoch}")
     return dataclasses.replace(
@@ -67,9 +66,8 @@ def _mixed(
     shares = [weight / sum(weights) for weight in weights]
     sizes = np.concatenate([one.sizes for one in pairs])
     lengths = packing.row_lengths(sizes, config.max_length, config.batch_tokens)
-    micro_tokens = config.micro_batch_tokens if config.accumulates else None
     layouts = [one.packed(lengths) for one in pairs]
-    packed = mixing.batches(pairs, layouts, shares, config.batch_tokens, micro_tokens, seed=config.seed)
+    packed = mixing.batches(pairs, layouts, shares, config.batch_tokens, config.part_tokens, seed=config.seed)
     for corpus, one, share in zip(corpora, pairs, shares, strict=True):
         counts = f"{len(one):,} pairs{cache.describe_dropped(one.dropped)}"
         report(printable(f"{corpus.paths[0]}: {counts}; {float(share):.1%} of what is trained on"))

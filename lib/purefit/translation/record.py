@@ -23,6 +23,10 @@ TOKENIZER = "tokenizer.json"
 _UNRECORDED_ONCE = ("steps", "micro_batch_tokens", "valid_every", "keep", "dataset")
 FREE = (*_UNRECORDED_ONCE, "beam", "length_penalty", "patience", "stop_on", "loggers")
 _STEPS_UP_TO_0_3_0 = {"multi30k-quick": 3000}
+_HASHED = {  # what a change of these means, since their values would tell a user nothing
+    "tokenizer": "it has another tokenizer",
+    "init_from": "it did not start from the model that init_from names",
+}
 _SECTION = "translation"
 _CHOSE_13A = "tokenize_was_chosen"
 
@@ -121,7 +125,7 @@ def claim(
     # A setting that is newer than the run had its default.
     before["config"] = dataclasses.asdict(read_config(folder)) | before["config"]
     if changes := extend.differences(_identity(before), _identity(now)):
-        raise extend.another_run(folder, list(map(str, changes)))
+        raise extend.another_run(folder, [_HASHED.get(one.path, str(one)) for one in changes])
     return now
 
 

@@ -41,6 +41,8 @@ class Tokenizer:
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Tokenizer":
         """A user's own `tokenizer.json`, or a SentencePiece model, whose name ends in `.model` or `.spm`."""
+        if Path(path).is_dir():
+            raise DataError(f"{path} is a folder; name its tokenizer.json or its SentencePiece model")
         content, is_model = Path(path).read_bytes(), Path(path).suffix in _SENTENCEPIECE_SUFFIXES
         try:
             tokenizer = cls(

@@ -34,8 +34,15 @@ def early_stopping(
         raise ConfigError("patience counts validations, so it needs a validation corpus; pass --valid")
     monitor = f"val_{config.stop_on}"
     shared = pf.hooks.early_stopping(monitor, config.patience, mode="max" if monitor == "val_bleu" else "min")
+    start = 0
 
     def hook(event: pf.hooks.Event) -> pf.hooks.Stop | None:
+        nonlocal start
+        if isinstance(event, pf.hooks.RunStart):
+            start = event.step
+        is_over = isinstance(event, pf.hooks.RunEnd) and all(row["step"] <= start for row in event.history)
+        if is_over and start < config.steps:  # this start took no step
+            say("the run has stopped early; to train its model further, start another with --init-from")
         if shared(event) is None:
             return None
         say(f"stopping early: {monitor} has not improved in {config.patience} validations")
