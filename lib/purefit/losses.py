@@ -202,6 +202,35 @@ def cross_entropy(
     return Loss(torch.where(counted, each, 0).sum(), counted.sum())
 
 
+def r_drop(
+    first: Tensor,
+    second: Tensor,
+    labels: Tensor,
+    alpha: float,
+    *,
+    label_smoothing: float = 0.0,
+    ignore_index: int = -100,
+) -> Loss:
+    """R-Drop (Liang et al., 2021), for the logits of one batch under two dropout masks.
+
+    The paper adds both cross-entropies, and `alpha` times the mean of the two KL divergences between the
+    predictions. This is half of that, so that logits which agree give their `cross_entropy`.
+
+    >>> r_drop(torch.zeros(2, 8), torch.zeros(2, 8), torch.tensor([5, 2]), 5.0).value.exp().round()
+    tensor(8.)
+    """
+    first, second = _widen(first), _widen(second)
+    one, other = (
+        cross_entropy(x, labels, label_smoothing=label_smoothing, ignore_index=ignore_index)
+        for x in (first, second)
+    )
+    # The sum of both divergences. The softmaxes' normalisers cancel, since each sums to one.
+    apart = first.softmax(-1) - second.softmax(-1)
+    divergences = (apart * (first - second).nan_to_num()).sum(-1)  # a class may be -inf in both
+    penalty = torch.where(labels != ignore_index, divergences, 0).sum()
+    return Loss((one.total + other.total) / 2 + alpha / 4 * penalty, one.weight)
+
+
 def linear_cross_entropy(
     x: Tensor, weight: Tensor, labels: Tensor, *, label_smoothing: float = 0.0, ignore_index: int = -100
 ) -> Loss:

@@ -105,6 +105,20 @@ def test_dropout_follows_the_key():
     assert totals[0] == totals[1] != totals[2]
 
 
+def test_r_drop_compares_each_sentence_with_itself_under_another_mask():
+    params = pf.tree.cast(transformer.init(KEY, SMALL), torch.float64)
+
+    def result(alpha, train):
+        return pf.gradient(transformer.make_loss(SMALL, 0.1, r_drop=alpha, train=train))(
+            params, {}, UNPACKED, KEY
+        )
+
+    assert_close(result(5.0, train=False), result(0.0, train=False), 1e-10)
+    one, two, three = (result(alpha, train=True)[1].total for alpha in (1.0, 2.0, 3.0))
+    assert three - two == pytest.approx(two - one)
+    assert two - one > 0.01
+
+
 @pytest.mark.parametrize("config", [ModelConfig(), PRESETS["multi30k-quick"].model], ids=["base", "quick"])
 def test_the_first_loss_is_near_ln_vocabulary(config):
     params = transformer.init(KEY, config)

@@ -115,6 +115,8 @@ class TrainConfig:
     """The score that patience watches."""
     loggers: tuple[Logger, ...] = ()
     """Where else the history goes. tensorboard and csv write to the run's folder."""
+    r_drop: float = 0.0
+    """Above 0, each batch passes twice, and the loss draws the two predictions together with this weight."""
 
     def __post_init__(self) -> None:
         _require(self, "steps warmup_steps valid_every keep", 1)
@@ -134,7 +136,7 @@ class TrainConfig:
             raise ConfigError(f"languages must be two different names, not {self.languages}")
         _require(self, "max_length", 2)
         _require(self, "batch_tokens", self.max_length)
-        _require(self, "learning_rate weight_decay", 0)
+        _require(self, "learning_rate weight_decay r_drop", 0)
         _require(self, "label_smoothing average_decay", 0, 1)
         _require(self, "seed", 0, 2**63)
         check_search(self.beam, self.length_penalty)

@@ -1,12 +1,12 @@
 """The encoder-decoder of "Attention Is All You Need" (Vaswani et al., 2017), as pure functions."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from purefit import losses, nn, random
+from purefit import losses, nn, random, tree
 from purefit.losses import Loss, LossFn
 from purefit.nn import KeysValues, Params
 from purefit.random import Key
@@ -115,11 +115,6 @@ def _normed(norm: Params | None, x: Tensor) -> Tensor:
     return x if norm is None else nn.layer_norm(norm, x)
 
 
-def _output_loss(norm: Params | None, table: Tensor, x: Tensor, labels: Tensor, smoothing: float) -> Loss:
-    x = _normed(norm, x)
-    return losses.linear_cross_entropy(x, table, labels, label_smoothing=smoothing, ignore_index=PAD)
-
-
 def _memory(encoder: Params, config: ModelConfig, x: Tensor, source: Rows, keys: Key | None) -> Tensor:
     mask = _same_sentence(source, source)
     for index, layer in enumerate(encoder["layers"]):
@@ -142,22 +137,32 @@ def _hidden(params: Params, config: ModelConfig, source: Rows, target: Rows, key
     masks = _same_sentence(target, target) & causal, _same_sentence(target, source)
     for index, layer in enumerate(params["decoder"]["layers"]):
         y = _decoder_layer(layer, config, y, memory, *masks, _layer_keys(decoder_keys, index, 3))
-    return y
+    return _normed(params["decoder"].get("norm"), y)
 
 
 def apply(params: Params, config: ModelConfig, source: Rows, target: Rows, key: Key | None = None) -> Tensor:
     """Logits `[rows, target length, vocabulary]` of each next token. With a `key`, dropout is on."""
-    hidden = _hidden(params, config, source, target, key)
-    return functional.linear(_normed(params["decoder"].get("norm"), hidden), params["embedding"])
+    return functional.linear(_hidden(params, config, source, target, key), params["embedding"])
 
 
-def make_loss(config: ModelConfig, label_smoothing: float = 0.0, *, train: bool = True) -> LossFn:
-    """The loss function of a `Batch`: cross-entropy, summed over the target tokens that are not padding."""
+def make_loss(
+    config: ModelConfig, label_smoothing: float = 0.0, *, r_drop: float = 0.0, train: bool = True
+) -> LossFn:
+    """The loss function of a `Batch`: cross-entropy, summed over the target tokens that are not padding.
+
+    With an `r_drop` above 0, it is `pf.losses.r_drop` with that alpha.
+    """
+    options: dict[str, Any] = {"label_smoothing": label_smoothing, "ignore_index": PAD}
 
     def loss_fn(params: Params, buffers: Tree, batch: Batch, key: Key) -> Loss:
-        hidden = _hidden(params, config, batch.source, batch.target, key if train else None)
-        norm = params["decoder"].get("norm")
-        return _output_loss(norm, params["embedding"], hidden, batch.labels, label_smoothing)
+        sides = batch.source, batch.target
+        if r_drop:  # each row twice in one pass, which gives the copies different masks
+            sides = tree.map(lambda x: torch.cat([x, x]), sides)
+        x, table = _hidden(params, config, *sides, key if train else None), params["embedding"]
+        if not r_drop:
+            return losses.linear_cross_entropy(x, table, batch.labels, **options)
+        first, second = (functional.linear(half, table) for half in x.chunk(2))
+        return losses.r_drop(first, second, batch.labels, r_drop, **options)
 
     return loss_fn
 
