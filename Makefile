@@ -7,6 +7,7 @@ OLDEST ?= build/oldest
 # Between them they use every dependency. Some others compare with packages that need newer ones.
 OLDEST_TESTS := tests/checkpoint tests/data/test_kinds.py tests/loop/hooks \
 	tests/cli tests/test_tree.py tests/translation/corpus/test_cache.py \
+	tests/translation/search/test_decoding.py \
 	$(addprefix tests/translation/test_,export.py scores.py tokenizer.py)
 
 .PHONY: demo test test-oldest test-torch lint api bench bench-gpu
