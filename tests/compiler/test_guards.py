@@ -333,3 +333,10 @@ def test_a_flag_that_turns_to_untraceable_code_costs_only_a_few_traces(traces):
         for reads in [False] + [True] * 30:
             assert_close(jitted(X), X * (X.sum() if reads else 2))
     assert len(traces) <= 10 and len(told) == 1
+
+
+def test_a_lazy_module_that_a_function_can_reach_is_not_loaded():
+    lazy, asked = types.ModuleType("plugins"), []
+    lazy.scale, lazy.__getattr__ = 2.0, lambda name: asked.append(name) or ()
+    assert_identical(pf.jit(lambda x: x * lazy.scale, backend="eager")(X), X * 2)
+    assert asked == []

@@ -206,7 +206,8 @@ class Reachable:
             origin = origins.of_class(value) if isinstance(value, type) else origins.of_namespace(vars(value))
             if origin == "user":
                 self._follow_attributes(vars(value), value.__name__, shared)
-                queue(type(value), *getattr(value, "__bases__", ()))
+                # A lazy module would import its contents if it were asked for a name that it lacks.
+                queue(type(value), *(value.__bases__ if isinstance(value, type) else ()))
             elif by_user and isinstance(value, ModuleType):
                 self._follow_library(value, self._users_names)
         elif isinstance(value, (np.ndarray, dict, list, set)) and _size(value) > _MOST_COMPARED:
