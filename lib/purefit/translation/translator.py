@@ -177,9 +177,9 @@ class BaseTranslator(abc.ABC):
             one.networks.get(int8=int8, threads=threads.for_each_call(workers)) for one in self._models()
         ]
 
-        @torch.inference_mode()
         def search_batch(indices: list[int]) -> list[list[Hypothesis]]:
-            return find(networks, [parts[index] for index in indices])
+            with torch.inference_mode():
+                return find(networks, [parts[index] for index in indices])
 
         found: dict[int, list[Translation]] = {}
         for indices, results in zip(batches, threads.each(search_batch, batches, workers), strict=True):

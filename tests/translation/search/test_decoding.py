@@ -34,7 +34,9 @@ def runtime(params, config=SMALL, *, int8=False):
 
 
 def predicted(decoder, tokens):
-    return torch.cat([log_probs for _, log_probs in decoder.step(tokens)]).flatten(0, 1).cpu()
+    return (
+        torch.cat([torch.as_tensor(log_probs) for _, log_probs in decoder.step(tokens)]).flatten(0, 1).cpu()
+    )
 
 
 def assert_equal_to_full_passes(network, config, params, tolerance):
@@ -86,8 +88,16 @@ def test_int8_does_not_saturate_at_the_largest_products_or_divide_by_zero(monkey
     monkeypatch.setattr(graphs, "_LEAST_INT8", 0)
     table = torch.tensor([[1.0] * 16, [-1.0] * 16, [1.0, -1.0] * 8, [0.0] * 16])
     states = torch.cat([table, table * 1000])
-    found = runtime({"embedding": table}, int8=True).log_probs(states.numpy())
+    found = torch.from_numpy(runtime({"embedding": table}, int8=True).log_probs(states.numpy()))
     torch.testing.assert_close(found, (states @ table.T).log_softmax(-1), rtol=1e-5, atol=1e-5)
+
+
+def test_int8_gives_a_relus_zeros_for_a_row_with_nothing_above_zero(monkeypatch):
+    monkeypatch.setattr(graphs, "_LEAST_INT8", 0)
+    params = random_params(config := dataclasses.replace(SMALL, activation="relu"))
+    for layer in params["decoder"]["layers"]:
+        layer["feed_forward"]["expand"]["bias"] -= 100
+    assert_equal_to_full_passes(runtime(params, config, int8=True), config, params, 0.1)
 
 
 @given(st.lists(st.integers(1, 60), max_size=200), st.integers(1, 2000), st.integers(1, 4))

@@ -123,6 +123,15 @@ def test_models_that_always_end_never_end_or_are_broken_give_one_result_each(sea
     assert len(results([math.nan] * 4)) == 2
 
 
+def test_what_has_finished_is_kept_when_the_model_then_gives_nan():
+    def model(sentence, prefix):
+        return torch.tensor([0.1, 0.1, 0.3, 0.5] if len(prefix) == 1 else [math.nan] * 4).log()
+
+    for limit in (2, 9):
+        found = beam_search(ToyDecoder(model, 1), np.array([limit]), 2, n_best=2)
+        assert found == [[([], pytest.approx(math.log(0.3)))]]
+
+
 def test_a_prefix_that_could_not_win_in_four_free_tokens_is_given_up():
     def model(sentence, prefix):  # to end at once scores -1, and to go on costs 2 once
         return torch.tensor([-99, -99, -1.0, -2.0] if len(prefix) == 1 else [-99, -99, -99, 0.0])

@@ -34,6 +34,10 @@ class Part(NamedTuple):
 def search(
     networks: Sequence[Network], parts: Sequence[Part], beam: int, length_penalty: float, n_best: int
 ) -> list[list[Hypothesis]]:
+    if len(networks) == len(parts) == 1 and not (part := parts[0]).prefix:
+        penalty = 0.0 if beam == 1 else length_penalty  # so that a beam of one is greedy search
+        if found := networks[0].search_alone(part.source, part.limit, beam, penalty, n_best):
+            return [found]
     if beam == 1:
         return [[found] for found in beams.greedy_search(*_decoder(networks, parts))]
     return beams.beam_search(*_decoder(networks, parts), beam, length_penalty, n_best)

@@ -1,35 +1,18 @@
-"""Batched greedy search and beam search. A sentence leaves the batch when its result is settled.
+"""Batched greedy search and beam search. A sentence leaves the batch when its result is settled."""
 
-The bookkeeping is NumPy's, whose small operations take a fraction of the time of torch's.
-"""
-
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from purefit.translation.config import check_search
 from purefit.translation.packing import BOS, EOS
+from purefit.translation.search import beam_step
+from purefit.translation.search.beam_step import largest_divisor as largest_divisor
+from purefit.translation.search.beam_step import length_divisor as length_divisor
 from purefit.translation.search.decoding import Decoder
-from purefit.translation.search.network import Hypothesis
+from purefit.translation.search.network import Hypothesis, as_tensor
 from purefit.translation.search.ranking import likeliest, on_host
-
-# A prefix is given up once it could not win with this many more tokens, even if they cost nothing. To allow
-# for every length up to the limit takes 40% more steps, for prefixes that real models do not complete.
-_LOOK_AHEAD = 4
-NONE = Hypothesis([], -math.inf)  # from a model that gives NaN
-
-
-def length_divisor(length: Any, length_penalty: float) -> Any:
-    """`((5 + length) / 6) ** length_penalty` (Wu et al., 2016). The length counts EOS."""
-    return ((5 + length) / 6) ** length_penalty
-
-
-def largest_divisor(length: Any, limit: Any, length_penalty: float) -> Any:
-    """That which a prefix of `length` tokens may hope for."""
-    return length_divisor(np.minimum(length + _LOOK_AHEAD, limit), length_penalty)
 
 
 def greedy_search(decoder: Decoder, limits: np.ndarray) -> list[Hypothesis]:
@@ -53,7 +36,7 @@ def one_path(
         return tokens, on_host(log_probs[np.arange(len(tokens)), 0, tokens])
 
     while len(active):
-        tokens, chosen = _joined(follow(*part) for part in decoder.step(prefixes[:, -1:]))
+        tokens, chosen = _joined(follow(some, as_tensor(x)) for some, x in decoder.step(prefixes[:, -1:]))
         prefixes, scores = np.concatenate([prefixes, tokens[:, None]], 1), scores + chosen
         done = (tokens == EOS) | (prefixes.shape[1] > limits[active])
         if done.any():
@@ -73,35 +56,19 @@ def beam_search(
     `limits[i]` tokens. A sentence is settled once no prefix could overtake those in its next 4 tokens.
     """
     check_search(beam, length_penalty)
-    results: list[list[Hypothesis]] = [[] for _ in limits]
-    active = np.arange(len(limits))
-    prefixes = np.full((len(limits), 1, 1), BOS)  # [sentences, beams, length]
-    scores = np.zeros((len(limits), 1), np.float32)  # [sentences, beams]
-    to_beat = np.full(len(limits), -np.inf)  # the score of each sentence's last result, once it has `n_best`
+    results: dict[int, list[Hypothesis]] = {}
+    active, (beams, rules) = np.arange(len(limits)), beam_step.start(limits, beam, length_penalty, n_best)
     while len(active):
-        length, rows = prefixes.shape[-1], np.arange(len(active))[:, None]
-        # Each prefix has one EOS, so twice the beam leaves a full beam of others.
-        parts = decoder.step(prefixes[:, :, -1])
-        scores, parents, tokens = _joined([likeliest(x, scores[some], 2 * beam) for some, x in parts])
-        prefixes = np.concatenate([prefixes[rows, parents], tokens[:, :, None]], -1)
-
-        ends = (tokens == EOS) | (length >= limits[active, None])
-        final = scores[:, :beam] / length_divisor(length, length_penalty)
-        row, column = (ends[:, :beam] & (final > to_beat[active, None])).nonzero()
-        if len(row):
-            for index, found in _hypotheses(active[row], prefixes[row, column], final[row, column]):
-                results[index] = sorted([*results[index], found], key=lambda one: -one.score)[:n_best]
-                if len(results[index]) == n_best:
-                    to_beat[index] = results[index][-1].score
-
-        scores[ends] = -np.inf
-        kept = ends.argsort(kind="stable")[:, :beam]
-        hope = scores.max(1) / largest_divisor(length, limits[active], length_penalty)
-        going = _staying(hope > to_beat[active])
-        chosen = going[:, None], kept[going]
-        decoder.select(going, parents[chosen])
-        active, prefixes, scores = active[going], prefixes[chosen], scores[chosen]
-    return [found or [NONE] for found in results]
+        parts = decoder.step(beams.prefixes[:, :, -1])
+        ranked = _joined([likeliest(x, beams.scores[some], 2 * beam) for some, x in parts])
+        beams, parents, goes_on = beam_step.run(beams, rules, ranked)
+        going, done = _staying(goes_on[:, 0]), ~goes_on[:, 0]
+        decoder.select(going, parents[going])
+        if done.any():
+            found = beam_step.hypotheses(beams.results[done], beams.result_scores[done])
+            results.update(zip(active[done].tolist(), found, strict=True))
+            active, beams, rules = active[going], beams.of(going), rules.of(going)
+    return [results[index] for index in range(len(limits))]
 
 
 def _staying(stays: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ that no beam sees any more.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,18 +15,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from purefit.translation import packing
-from purefit.translation.packing import BOS, EOS, PAD, Sentence
-from purefit.translation.search.network import Network, States, Step, Token, hiding
+from purefit.translation.packing import Sentence
+from purefit.translation.search.network import Array, Network, Step, Token, as_tensor, banned, hiding
 
 _SLOTS = 8  # the target's memory grows by a multiple of this
-_CPU_ROWS = 128  # to predict at once, so that their log-probabilities are read while in the CPU's cache
+_CPU_ROWS = 120  # to predict at once, so that their log-probabilities are read while in the CPU's cache
 _FREE = -1  # in the place of a forced token
 
 
 class Decoder(Protocol):
     """A model, as search sees it."""
 
-    def step(self, tokens: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
+    def step(self, tokens: np.ndarray) -> Iterator[tuple[slice, Array]]:
         """Read one more token `[sentences, beams]`.
 
         Yields some sentences at a time, with their log-probabilities `[some, beams, vocabulary]`.
@@ -64,7 +64,7 @@ class CachedDecoder:
     def slots(self) -> int:
         return self._mask.shape[2]
 
-    def step(self, tokens: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
+    def step(self, tokens: np.ndarray) -> Iterator[tuple[slice, Array]]:
         places = self._take_slots()
         if self._steps is None:
             memories = zip(self._networks, self._sources, self._targets, strict=True)
@@ -82,7 +82,8 @@ class CachedDecoder:
         if count == before and not len(places):
             return
         if len(places):
-            for memory in (*self._sources, *self._targets):
+            memories: list[Any] = [*self._sources, *self._targets]
+            for memory in memories:
                 memory[:, :, places] = memory[:, :, sentences[places]]
         self._sources = [memory[:, :, :count] for memory in self._sources]
         self._targets = [memory[:, :, :count] for memory in self._targets]
@@ -95,7 +96,7 @@ class CachedDecoder:
         used = (self._mask == 0).any(1)
         if (lacking := beams + int(used.sum(1).max()) - self.slots) > 0:
             more = lacking + -lacking % _SLOTS
-            self._targets = [functional.pad(memory, (0, 0, 0, more)) for memory in self._targets]
+            self._targets = [_with_slots(memory, more) for memory in self._targets]
             self._mask = np.concatenate([self._mask, hiding(np.ones((sentences, beams, more), bool))], 2)
             self._steps, used = None, (self._mask == 0).any(1)
         places = np.empty((sentences, beams, 2), np.int64)
@@ -103,17 +104,28 @@ class CachedDecoder:
         self._mask[places[..., 0], np.arange(beams), places[..., 1]] = 0
         return places.reshape(-1, 2)
 
-    def _predictions(self, states: list[States], count: int, beams: int) -> Iterator[tuple[slice, Tensor]]:
-        size = max(1, _CPU_ROWS // beams) if self._sources[0].is_cpu else count
+    def _predictions(self, states: list[Array], count: int, beams: int) -> Iterator[tuple[slice, Array]]:
+        size = max(1, _CPU_ROWS // beams) if as_tensor(states[0]).is_cpu else count
         for start in range(0, count, size):
             some, rows = slice(start, start + size), slice(start * beams, (start + size) * beams)
             each = [one.log_probs(x[rows]) for one, x in zip(self._networks, states, strict=True)]
-            log_probs = mean_probability(each).view(-1, beams, each[0].shape[1])
-            # An empty translation would lose the sentence, and can outscore every long one.
-            banned = (PAD, BOS, EOS) if self._length == 1 else (PAD, BOS)
-            log_probs[..., : len(banned)] = -torch.inf  # the marks are the first tokens, in this order
+            log_probs = each[0] if len(each) == 1 else mean_probability(list(map(as_tensor, each)))
+            log_probs = log_probs.reshape(-1, beams, log_probs.shape[1])
+            log_probs[..., : banned(self._length - 1)] = -math.inf
             if self._length <= self._forced.shape[1]:
-                forced = torch.from_numpy(self._forced[some, self._length - 1]).to(log_probs.device)
-                others = forced[:, None] != torch.arange(log_probs.shape[-1], device=forced.device)
-                log_probs.masked_fill_((others & (forced[:, None] != _FREE))[:, None], -torch.inf)
+                _force(as_tensor(log_probs), self._forced[some, self._length - 1])
             yield some, log_probs
+
+
+def _with_slots(memory: Array, more: int) -> Array:
+    """The new slots hold zeros, since a mask does not hide NaN."""
+    if isinstance(memory, Tensor):
+        return functional.pad(memory, (0, 0, 0, more))
+    return np.concatenate([memory, np.zeros((*memory.shape[:-2], more, memory.shape[-1]), memory.dtype)], -2)
+
+
+def _force(log_probs: Tensor, tokens: np.ndarray) -> None:
+    """Leave each sentence its one of `tokens` alone, unless that is free."""
+    forced = torch.from_numpy(tokens).to(log_probs.device)[:, None, None]
+    others = forced != torch.arange(log_probs.shape[-1], device=forced.device)
+    log_probs.masked_fill_(others & (forced != _FREE), -math.inf)

@@ -12,7 +12,7 @@ from purefit.nn import Params
 from purefit.translation import model as transformer
 from purefit.translation.config import ModelConfig
 from purefit.translation.packing import Rows
-from purefit.translation.search.network import States, Step, Token
+from purefit.translation.search.network import Array, Step, Token, as_tensor
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,15 @@ class EagerNetwork:
         layers = transformer.encode(self.params, self.config, source)
         return torch.stack([torch.stack(pair) for pair in layers])
 
-    def step_on(self, source: Tensor, source_mask: np.ndarray, target: Tensor) -> Step:
-        mask = torch.from_numpy(source_mask).to(source)
-        return lambda token: self._step(source, mask, target, token)
+    def step_on(self, source: Array, source_mask: np.ndarray, target: Array) -> Step:
+        mask = torch.from_numpy(source_mask).to(as_tensor(source))
+        return lambda token: self._step(as_tensor(source), mask, as_tensor(target), token)
 
-    def log_probs(self, states: States) -> Tensor:
-        return functional.linear(torch.as_tensor(states), self.params["embedding"]).log_softmax(-1)
+    def log_probs(self, states: Array) -> Tensor:
+        return functional.linear(as_tensor(states), self.params["embedding"]).log_softmax(-1)
+
+    def search_alone(self, *_: object) -> None:
+        return None
 
     def _step(self, source: Tensor, source_mask: Tensor, target: Tensor, token: Token) -> Tensor:
         table, config, pre_norm = self.params["embedding"], self.config, self.config.norm == "pre"

@@ -15,7 +15,7 @@ from purefit.translation.search.writing import INT, Graph
 # Without VNNI, x86 adds two products of a uint8 and an int8 in 16 bits, and clips what does not fit.
 # 2 * 255 * 64 fits, so weights keep to this range on every CPU.
 _LARGEST_WEIGHT = 64
-_LEAST_INT8 = 2**17  # weights of a matrix. With fewer, to quantize its input takes as long as int8 saves.
+_LEAST_INT8 = 2**15  # weights of a matrix. With fewer, to quantize its input takes as long as int8 saves.
 _TINY = np.float32(1e-20)  # in the place of a scale of zero
 
 
@@ -27,13 +27,14 @@ def memory_names(side: str, layers: int) -> list[str]:
 class ModelGraph(Graph):
     """A graph with the parts of one model.
 
-    A `shape` is `[sentences, rows of each, width]`. A `mask` is `[sentences, 1, rows of each, slots]`.
+    A `shape` is `[sentences, rows of each, width]`. A `mask` is `[sentences, 1, rows of each, slots]`, or ""
+    for none.
     """
 
     def __init__(self, params: Params, config: ModelConfig, *, int8: bool) -> None:
         super().__init__()
         self.params, self.config, self._int8 = params, config, int8
-        self._quantized: dict[str, tuple[str, str, str, str]] = {}
+        self._quantized: dict[str, tuple[str, str]] = {}
 
     def encode(self, x: str, shape: str, mask: str) -> list[str]:
         """From the embedded source to its keys and values for each decoder layer."""
@@ -41,7 +42,7 @@ class ModelGraph(Graph):
         def self_attention(block: Params, x: str) -> str:
             queries, *memory = self._linears(block["qkv"], x, 3)
             keys, values = (self.op("Reshape", y, shape) for y in memory)
-            return self._output(block, self._attend(shape, queries, keys, values, mask))
+            return self._output(block, self.attend(shape, queries, keys, values, mask))
 
         for layer in self.params["encoder"]["layers"]:
             x = self._residual(layer["self_attention"], x, self_attention)
@@ -57,13 +58,14 @@ class ModelGraph(Graph):
         target: Sequence[str],
         mask: str,
         write: Callable[[str, str], str],
+        attend: Callable[[str, str, str, str], str],
     ) -> tuple[str, list[str]]:
         """From an embedded token of each beam to its state, and the target's memory with that token.
 
-        `write(a part of the memory, new rows)` gives that part with the rows in their slots.
+        `write(a part of the memory, new rows)` gives that part with the rows in their slots, and
+        `attend(queries by row, keys, values, mask)` reads a memory. These two decide its layout.
         """
         written: list[str] = []
-        attend = functools.partial(self._attend_by_head, self.shape_of(mask))
 
         def self_attention(memory: Sequence[str], block: Params, x: str) -> str:
             queries, *new = self._linears(block["qkv"], x, 3)
@@ -84,12 +86,12 @@ class ModelGraph(Graph):
     def log_probs(self, states: str) -> str:
         return self.op("LogSoftmax", self._linear({"weight": self.params["embedding"]}, states))
 
-    def _attend(self, shape: str, queries: str, keys: str, values: str, mask: str) -> str:
+    def attend(self, shape: str, queries: str, keys: str, values: str, mask: str) -> str:
         """To keys and values that are `[sentences, slots, width]`, which takes the fewest operations."""
         queries, heads = self.op("Reshape", queries, shape), self.config.heads
         return self.op("Attention", queries, keys, values, mask, q_num_heads=heads, kv_num_heads=heads)
 
-    def _attend_by_head(self, shape: str, queries: str, keys: str, values: str, mask: str) -> str:
+    def attend_by_head(self, shape: str, queries: str, keys: str, values: str, mask: str) -> str:
         """To keys and values as `by_head` gives them, which is faster for a whole batch's."""
         mixed = self.op("Attention", self.by_head(shape, queries), keys, values, mask)
         return self.op("Transpose", mixed, perm=[0, 2, 1, 3])
@@ -103,30 +105,32 @@ class ModelGraph(Graph):
         sizes = self.op("Gather", self.op("Shape", mask), self.constant([0, 2]))
         return self.op("Concat", sizes, self.constant([self.config.width]), axis=0)
 
-    def _linear(self, params: Params, x: str, *, signed: bool = True) -> str:
-        """`signed` is whether `x` can be below zero."""
+    def _linear(self, params: Params, x: str, *, relu: bool = False) -> str:
+        """Of `x`, or with `relu` of its part above zero."""
         weight, bias = params["weight"], [self.weight(params["bias"])] if "bias" in params else []
         if not self._int8 or weight.size < _LEAST_INT8:
-            return self.op("Gemm", x, self.weight(weight), *bias, transB=1)
+            return self.op("Gemm", self.op("Relu", x) if relu else x, self.weight(weight), *bias, transB=1)
         steps = np.maximum(np.abs(weight).max(1), _TINY) / np.float32(_LARGEST_WEIGHT)
         rounded = self.weight(np.rint(weight / steps[:, None]).astype(np.int8).T)
+        step, zero = np.float32(1 / 255 if relu else 1 / 127), self.constant(np.uint8(0 if relu else 128))
         if x not in self._quantized:
-            self._quantized[x] = self._quantize(x, signed)
-        integers, step, zero, largest = self._quantized[x]
-        inputs = integers, rounded, step, self.weight(steps), zero
-        y = self.op("Mul", self.op("MatMulIntegerToFloat", *inputs, domain="com.microsoft"), largest)
-        return self.op("Add", y, *bias) if bias else y
+            self._quantized[x] = self._quantize(x, self.constant(step), zero, relu)
+        integers, largest = self._quantized[x]
+        inputs = integers, rounded, largest, self.weight(steps * step), zero
+        y = self.op("MatMulIntegerToFloat", *inputs, domain="com.microsoft")
+        return self.op("Add", y, *bias) if bias else y  # its own bias would be scaled by `largest` too
 
-    def _quantize(self, x: str, signed: bool) -> tuple[str, str, str, str]:
-        """`x` is about `(integers - zero) * step * largest`, and these four are the result.
+    def _quantize(self, x: str, step: str, zero: str, relu: bool) -> tuple[str, str]:
+        """`integers` and each row's `largest`, such that `x` is about `(integers - zero) * step * largest`.
 
-        Each row has a scale of its own. The runtime's dynamic quantization has one for all rows, which would
-        make a sentence's translation depend on its neighbours. A row of zeros gets any integers, times zero.
+        The runtime's dynamic quantization has one scale for all rows, which would make a sentence's
+        translation depend on its neighbours. Integers stop at 0, which does a ReLU's work.
         """
-        largest = self.op("ReduceMax", self.op("Abs", x) if signed else x, self.constant([1]))
-        step = self.constant(np.float32(1 / 127 if signed else 1 / 255))
-        zero = self.constant(np.uint8(128 if signed else 0))
-        return self.op("QuantizeLinear", self.op("Div", x, largest), step, zero), step, zero, largest
+        largest = self.op("ReduceMax", x if relu else self.op("Abs", x), self.constant([1]))
+        largest = (
+            self.op("Relu", largest) if relu else largest
+        )  # a row of zeros gets any integers, times zero
+        return self.op("QuantizeLinear", self.op("Div", x, largest), step, zero), largest
 
     def _linears(self, params: Params, x: str, count: int) -> list[str]:
         """A layer whose output is `count` values side by side."""
@@ -145,9 +149,8 @@ class ModelGraph(Graph):
         return self._norm(stack["norm"], x) if self.config.norm == "pre" else x
 
     def _feed_forward(self, block: Params, x: str) -> str:
-        activation = self.config.activation
-        hidden = self.op({"gelu": "Gelu", "relu": "Relu"}[activation], self._linear(block["expand"], x))
-        return self._linear(block["contract"], hidden, signed=activation != "relu")
+        hidden, relu = self._linear(block["expand"], x), self.config.activation == "relu"
+        return self._linear(block["contract"], hidden if relu else self.op("Gelu", hidden), relu=relu)
 
     def _output(self, block: Params, mixed: str) -> str:
         return self._linear(
@@ -175,7 +178,8 @@ def write_step(graph: ModelGraph) -> None:
     def write(part: str, rows: str) -> str:
         return op("ScatterND", part, places, op("Reshape", rows, constant([0, heads, -1])))
 
-    states, written = graph.decode(x, source, source_mask, target, mask, write)
+    attend = functools.partial(graph.attend_by_head, graph.shape_of(mask))
+    states, written = graph.decode(x, source, source_mask, target, mask, write, attend)
     for name, value in zip(["states", *memory_names("written", layers)], [states, *written], strict=True):
         graph.output(name, value)
 

@@ -4,9 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from purefit.translation.packing import Rows
+from purefit.translation.packing import BOS, EOS, PAD, Rows, Sentence
+
+NEVER = np.float32(-np.inf)  # as a log-probability
+Array: TypeAlias = Tensor | np.ndarray  # as the network likes it: on the CPU, NumPy's operations are quicker
 
 
 class Hypothesis(NamedTuple):
@@ -23,26 +27,43 @@ class Token(NamedTuple):
     mask: np.ndarray  # [sentences, beams, slots], over the target's memory
 
 
-States: TypeAlias = Tensor | np.ndarray  # [sentences * beams, width], as the network likes them
-Step: TypeAlias = Callable[[Token], States]
+Step: TypeAlias = Callable[[Token], Array]  # gives the states, [sentences * beams, width]
 
 
 class Network(Protocol):
     """A memory is `[decoder layers, 2, sentences, heads, slots, width / heads]`, of keys and values."""
 
-    def encode(self, source: Rows) -> Tensor:
+    def encode(self, source: Rows) -> Array:
         """The memory of a source with one sentence in each row."""
 
-    def step_on(self, source: Tensor, source_mask: np.ndarray, target: Tensor) -> Step:
+    def step_on(self, source: Array, source_mask: np.ndarray, target: Array) -> Step:
         """The decoder, on these memories. It writes each token's key and value into `target`.
 
         `source_mask` is `[sentences, 1, slots]`.
         """
 
-    def log_probs(self, states: States) -> Tensor:
+    def log_probs(self, states: Array) -> Array:
         """Of each next token, `[rows, vocabulary]`."""
+
+    def search_alone(
+        self, source: Sentence, limit: int, beam: int, length_penalty: float, n_best: int
+    ) -> list[Hypothesis] | None:
+        """What `beams.beam_search` finds for one sentence, if this network has a faster way to run it."""
+
+
+def as_tensor(x: Array) -> Tensor:
+    """It shares the memory of `x`, whatever torch's default device is."""
+    return torch.from_numpy(x) if isinstance(x, np.ndarray) else x
+
+
+def banned(position: int) -> int:
+    """How many of the first tokens, which are the marks in this order, may not stand at `position`.
+
+    An empty translation would lose the sentence, and can outscore every long one.
+    """
+    return len((PAD, BOS) if position else (PAD, BOS, EOS))
 
 
 def hiding(hidden: np.ndarray) -> np.ndarray:
     """The mask that hides where `hidden` is true."""
-    return np.where(hidden, np.float32(-np.inf), np.float32(0))
+    return np.where(hidden, NEVER, np.float32(0))

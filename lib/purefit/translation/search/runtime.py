@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from purefit import nn, tree
 from purefit.nn import Params
 from purefit.translation.config import ModelConfig
-from purefit.translation.packing import Rows
-from purefit.translation.search import graphs
-from purefit.translation.search.network import States, Step, Token, hiding
+from purefit.translation.packing import EOS, Rows, Sentence
+from purefit.translation.search import alone, beam_step, graphs
+from purefit.translation.search.network import Array, Hypothesis, Step, Token, hiding
 
 _POSITIONS = 256  # the table of positions grows by a multiple of this
 _Write = Callable[[graphs.ModelGraph], None]
@@ -37,7 +36,7 @@ class RuntimeNetwork:
         self._sessions: dict[_Write, Any] = {}
         self._lock = threading.Lock()
 
-    def encode(self, source: Rows) -> Tensor:
+    def encode(self, source: Rows) -> np.ndarray:
         (sentences, length), config = source.tokens.shape, self._config
         session, x = self._session(graphs.write_encoder), self._embedded(source.tokens.numpy(force=True))
         mask = hiding(source.sentences.numpy(force=True)[:, None, None] == 0).repeat(length, 2)
@@ -48,17 +47,18 @@ class RuntimeNetwork:
         binding.bind_cpu_input("mask", mask)
         _bind_memory(binding.bind_output, "source", memory)
         session.run_with_iobinding(binding)
-        return torch.from_numpy(memory)
+        return memory
 
-    def step_on(self, source: Tensor, source_mask: np.ndarray, target: Tensor) -> Step:
+    def step_on(self, source: Array, source_mask: np.ndarray, target: Array) -> Step:
         session = self._session(graphs.write_step)
-        binding, bound = session.io_binding(), (source.numpy(), target.numpy(), source_mask[:, None].copy())
+        binding = session.io_binding()
+        bound = np.asarray(source), np.asarray(target), source_mask[:, None].copy()
         _bind_memory(binding.bind_input, "source", bound[0])
         _bind_memory(binding.bind_input, "target", bound[1])
         _bind_memory(binding.bind_output, "written", bound[1])  # so a step writes its slots, and copies none
         binding.bind_cpu_input("source_mask", bound[2])
 
-        def step(token: Token, _kept_alive: Any = bound) -> States:
+        def step(token: Token, _kept_alive: Any = bound) -> Array:
             x = self._embedded(token.ids[:, None], token.position)
             mask, states = token.mask[:, None], np.empty_like(x)
             binding.bind_cpu_input("x", x)
@@ -70,8 +70,18 @@ class RuntimeNetwork:
 
         return step
 
-    def log_probs(self, states: States) -> Tensor:
-        return torch.from_numpy(self._session(graphs.write_output).run(["log_probs"], {"states": states})[0])
+    def log_probs(self, states: Array) -> np.ndarray:
+        return self._session(graphs.write_output).run(["log_probs"], {"states": states})[0]
+
+    def search_alone(
+        self, source: Sentence, limit: int, beam: int, length_penalty: float, n_best: int
+    ) -> list[Hypothesis] | None:
+        if not alone.suits(self._config, beam, limit):
+            return None
+        inputs = {"x": self._embedded(np.array([*source, EOS])), "positions": self._positions(0, limit)}
+        inputs |= alone.inputs(limit, beam, length_penalty, n_best)
+        [found] = beam_step.hypotheses(*self._session(alone.write_search).run(None, inputs))
+        return found
 
     def _session(self, write: _Write) -> Any:
         with self._lock:
