@@ -117,6 +117,8 @@ class TrainConfig:
     """Where else the history goes. tensorboard and csv write to the run's folder."""
     r_drop: float = 0.0
     """Above 0, each batch passes twice, and the loss draws the two predictions together with this weight."""
+    softmax_samples: int | None = None
+    """Train on the logits of only so many subwords: those in the batch, and a draw of the others."""
 
     def __post_init__(self) -> None:
         _require(self, "steps warmup_steps valid_every keep", 1)
@@ -126,8 +128,9 @@ class TrainConfig:
             raise ConfigError(
                 f"decay_steps ({self.decay_steps}) must be more than warmup_steps ({self.warmup_steps})"
             )
-        if self.patience is not None:
-            _require(self, "patience", 1)
+        for name in ("patience", "softmax_samples"):
+            if getattr(self, name) is not None:
+                _require(self, name, 1)
         _require_choice("optimizer", self.optimizer, "adam", "muon")
         _require_choice("stop_on", self.stop_on, "bleu", "loss")
         for logger in self.loggers:

@@ -10,6 +10,7 @@ from purefit import losses, nn, random, tree
 from purefit.losses import Loss, LossFn
 from purefit.nn import KeysValues, Params
 from purefit.random import Key
+from purefit.translation import shortlist
 from purefit.translation.config import ModelConfig
 from purefit.translation.packing import PAD, Batch, Rows
 from purefit.tree import Tree
@@ -146,11 +147,16 @@ def apply(params: Params, config: ModelConfig, source: Rows, target: Rows, key: 
 
 
 def make_loss(
-    config: ModelConfig, label_smoothing: float = 0.0, *, r_drop: float = 0.0, train: bool = True
+    config: ModelConfig,
+    label_smoothing: float = 0.0,
+    *,
+    r_drop: float = 0.0,
+    softmax_samples: int | None = None,
+    train: bool = True,
 ) -> LossFn:
     """The loss function of a `Batch`: cross-entropy, summed over the target tokens that are not padding.
 
-    With an `r_drop` above 0, it is `pf.losses.r_drop` with that alpha.
+    `r_drop` and `softmax_samples` are the settings of a `TrainConfig`.
     """
     options: dict[str, Any] = {"label_smoothing": label_smoothing, "ignore_index": PAD}
 
@@ -158,11 +164,12 @@ def make_loss(
         sides = batch.source, batch.target
         if r_drop:  # each row twice in one pass, which gives the copies different masks
             sides = tree.map(lambda x: torch.cat([x, x]), sides)
-        x, table = _hidden(params, config, *sides, key if train else None), params["embedding"]
+        x = _hidden(params, config, *sides, key if train else None)
+        output = shortlist.draw(random.fold_in(key, 0), params["embedding"], batch.labels, softmax_samples)
         if not r_drop:
-            return losses.linear_cross_entropy(x, table, batch.labels, **options)
-        first, second = (functional.linear(half, table) for half in x.chunk(2))
-        return losses.r_drop(first, second, batch.labels, r_drop, **options)
+            return losses.cross_entropy(output.logits(x), output.labels, **options)
+        first, second = map(output.logits, x.chunk(2))
+        return losses.r_drop(first, second, output.labels, r_drop, **options)
 
     return loss_fn
 

@@ -33,7 +33,9 @@ def make_step(config: TrainConfig) -> Step:
     """The pure step of a run whose precision is settled."""
     if config.precision == "auto":
         raise ConfigError("a step needs precision 'fp32' or 'bf16'; pf.fastest_precision chooses one")
-    loss_fn = transformer.make_loss(config.model, config.label_smoothing, r_drop=config.r_drop)
+    loss_fn = transformer.make_loss(
+        config.model, config.label_smoothing, r_drop=config.r_drop, softmax_samples=config.softmax_samples
+    )
     grad_fn = pf.gradient(pf.with_precision(loss_fn, config.precision))
     grad_fn = pf.accumulate(grad_fn) if config.accumulates else grad_fn
     return pf.make_train_step(pf.all_reduce(grad_fn), make_optimizer(config))
