@@ -62,11 +62,10 @@ def flops_per_token(config: TrainConfig) -> int:
 
 
 def for_a_race(config: TrainConfig) -> TrainConfig:
-    """With the optimizer that the peers have, and a warm-up so short that a few turns show the loss fall."""
+    """With the peers' optimizer and loss, and a warm-up so short that a few turns show the loss fall."""
     rate = min(config.learning_rate / 4, 1e-3)
-    return dataclasses.replace(
-        config, optimizer="adam", decay_steps=None, warmup_steps=10, learning_rate=rate
-    )
+    plain = {"optimizer": "adam", "decay_steps": None, "softmax_samples": None, "r_drop": 0.0}
+    return dataclasses.replace(config, **plain, warmup_steps=10, learning_rate=rate)
 
 
 def contestants(

@@ -10,7 +10,7 @@ from purefit import nn
 from purefit.translation import model as transformer
 from purefit.translation import packing
 from purefit.translation.packing import BOS, EOS, PAD
-from purefit.translation.search.beams import largest_divisor, length_divisor
+from purefit.translation.search.beam_step import largest_divisor, length_divisor
 from purefit.translation.translator import EXTRA_TOKENS
 
 

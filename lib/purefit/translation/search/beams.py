@@ -8,8 +8,6 @@ from torch import Tensor
 from purefit.translation.config import check_search
 from purefit.translation.packing import BOS, EOS
 from purefit.translation.search import beam_step
-from purefit.translation.search.beam_step import largest_divisor as largest_divisor
-from purefit.translation.search.beam_step import length_divisor as length_divisor
 from purefit.translation.search.decoding import Decoder
 from purefit.translation.search.network import Hypothesis, as_tensor
 from purefit.translation.search.ranking import likeliest, on_host
