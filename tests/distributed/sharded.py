@@ -445,6 +445,7 @@ def command(folder, name, steps, *flags):
     texts = [str(folder / f"train.{language}") for language in ("en", "de")]
     model = "--vocabulary 280 --width 6 --heads 2 --feed-forward 7 --encoder-layers 1 --decoder-layers 1"
     sizes = f"--max-length 12 --batch-tokens 60 --steps {steps} --valid-every 2 --precision fp32 --no-compile"
+    sizes += " --softmax-samples 100"
     place = ["--run-dir", str(folder / name), "--train", *texts, "--valid", *texts]
     return cli.main(["train", "--preset", "multi30k-quick", *place, *model.split(), *sizes.split(), *flags])
 

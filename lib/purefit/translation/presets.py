@@ -47,12 +47,14 @@ PRESETS = {
     "multi30k-quick": replace(
         _MULTI30K,
         model=replace(_MULTI30K.model, encoder_layers=3, decoder_layers=2, feed_forward=512, dropout=0.1),
-        steps=1500,
+        steps=2000,
         batch_tokens=2048,
         optimizer="muon",
         learning_rate=6e-3,
         warmup_steps=100,
-        decay_steps=1500,
+        decay_steps=2000,
+        weight_decay=0.5,
+        softmax_samples=2064,  # just over a batch's labels, and whole vectors of 16
         average_decay=0.998,
     ),
     "multi30k": _MULTI30K,
