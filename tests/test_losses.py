@@ -47,6 +47,14 @@ def test_r_drop_takes_classes_that_are_masked_out():
     assert_close(torch.autograd.grad(whole, logits), torch.autograd.grad(without, logits), 1e-6)
 
 
+def test_r_drop_refuses_unlike_logits_and_a_negative_weight():
+    logits, labels = torch.zeros(2, 3), torch.zeros(2, dtype=torch.int64)
+    with pytest.raises(ValueError, match=r"differ in shape: \[2, 3\] and \[1, 3\]"):
+        pf.losses.r_drop(logits, logits[:1], labels, 5.0)
+    with pytest.raises(ValueError, match="alpha must be at least 0"):
+        pf.losses.r_drop(logits, logits, labels, -1.0)
+
+
 def test_labels_of_another_shape_are_refused():
     with pytest.raises(ValueError, match=r"need labels of shape \[4, 2\], not \[2, 4\]"):
         pf.losses.cross_entropy(torch.zeros(4, 2, 3), torch.zeros(2, 4, dtype=torch.int64))

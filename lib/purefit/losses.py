@@ -214,11 +214,16 @@ def r_drop(
     """R-Drop (Liang et al., 2021), for the logits of one batch under two dropout masks.
 
     The paper adds both cross-entropies, and `alpha` times the mean of the two KL divergences between the
-    predictions. This is half of that, so that logits which agree give their `cross_entropy`.
+    predictions. This is half of that, so that logits which agree give their `cross_entropy`. As there, the
+    classes are the last axis. For the two masks, apply the model with each key of `pf.random.split(key)`.
 
     >>> r_drop(torch.zeros(2, 8), torch.zeros(2, 8), torch.tensor([5, 2]), 5.0).value.exp().round()
     tensor(8.)
     """
+    if first.shape != second.shape:
+        raise ConfigError(f"the two logits differ in shape: {list(first.shape)} and {list(second.shape)}")
+    if isinstance(alpha, (int, float)) and not alpha >= 0:  # a sweep's is a tensor, which has no value yet
+        raise ConfigError(f"alpha must be at least 0, not {alpha}")
     first, second = _widen(first), _widen(second)
     one, other = (
         cross_entropy(x, labels, label_smoothing=label_smoothing, ignore_index=ignore_index)

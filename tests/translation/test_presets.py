@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import purefit as pf
+from purefit.errors import PurefitError
 from purefit.translation import PRESETS, ModelConfig, packing, training
 from purefit.translation import model as transformer
+from purefit.translation.config import changed
 from tests.helpers import assert_close
 
 
@@ -53,6 +55,21 @@ def test_muon_and_its_rate_equal_torchs_optimizers_over_two_cycles():
                 group["lr"] = share * config.learning_rate
             one.step()
     assert_close(params, theirs, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"r_drop": 5, "dropout": 0}, "needs a dropout above 0"),
+        ({"r_drop": float("inf")}, "r_drop must be at least 0 and finite"),
+        ({"r_drop": "5"}, "r_drop must be a number"),
+        ({"softmax_samples": 300.5}, "softmax_samples must be a whole number"),
+        ({"softmax_samples": 0}, "softmax_samples must be at least 1, not 0"),
+    ],
+)
+def test_a_bad_setting_is_named(settings, message):
+    with pytest.raises(PurefitError, match=message):
+        changed(PRESETS["multi30k"], **settings)
 
 
 def test_a_small_device_gives_the_same_update():

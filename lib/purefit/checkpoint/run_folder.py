@@ -35,7 +35,8 @@ _PARENT: dict[str, Any] = {
 }
 WAYS_ON = (
     "To start a new run, choose another folder, or delete this run with overwrite=True "
-    "(--overwrite for `purefit train`). A fit can also fork it, with resume=folder"
+    "(--overwrite for `purefit train`). A fit can also fork it, with resume=folder, and `purefit train` "
+    "can start from it with --init-from"
 )
 
 

@@ -3,10 +3,12 @@
 The command's help is made from this module, so it imports nothing heavy.
 """
 
+import math
+import numbers
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, TypeAlias, get_args
 
-from purefit.errors import ConfigError
+from purefit.errors import ConfigError, WrongTypeError
 
 MAX_BEAM = 1024
 MAX_CHARACTERS = 100_000  # in a line of a corpus, or one to translate
@@ -22,11 +24,16 @@ def check_search(beam: int, length_penalty: float) -> None:
         raise ConfigError(f"length_penalty must lie between 0 and 10, and {length_penalty} does not")
 
 
-def _require(config: Any, names: str, low: float, high: float = float("inf")) -> None:
+def _require(config: Any, names: str, low: float, high: float = math.inf) -> None:
     for name in names.split():
-        if not low <= (value := getattr(config, name)) < high:
-            limit = f"at least {low}" + (f" and below {high}" if high < float("inf") else "")
-            raise ConfigError(f"{name} must be {limit}, not {value}")
+        value, is_count = getattr(config, name), config.__dataclass_fields__[name].type is not float
+        if not issubclass(type(value), numbers.Real):
+            raise WrongTypeError(f"{name} must be a number, not {value!r}")
+        if not low <= value < high:
+            limit = f" and below {high}" if high < math.inf else "" if is_count else " and finite"
+            raise ConfigError(f"{name} must be at least {low}{limit}, not {value}")
+        if is_count and value % 1:
+            raise ConfigError(f"{name} must be a whole number, not {value}")
 
 
 def _require_choice(name: str, value: Any, *choices: str) -> None:
@@ -140,6 +147,8 @@ class TrainConfig:
         _require(self, "max_length", 2)
         _require(self, "batch_tokens", self.max_length)
         _require(self, "learning_rate weight_decay r_drop", 0)
+        if self.r_drop and not self.model.dropout:
+            raise ConfigError("r_drop compares two dropout masks, so it needs a dropout above 0")
         _require(self, "label_smoothing average_decay", 0, 1)
         _require(self, "seed", 0, 2**63)
         check_search(self.beam, self.length_penalty)

@@ -29,7 +29,7 @@ def draw(key: Key, table: Tensor, labels: Tensor, size: int | None) -> Shortlist
     """
     vocabulary = len(table)
     # There must be room for all labels, for PAD, and for one of the others.
-    if size is None or (size := max(size, labels.numel() + 2)) >= vocabulary:
+    if size is None or (size := max(int(size), labels.numel() + 2)) >= vocabulary:
         return Shortlist(table, labels)
     wanted = functional.pad(labels.flatten(), (0, 1), value=PAD)
     is_other = labels.new_ones(vocabulary).index_fill(0, wanted, 0)
