@@ -3,6 +3,7 @@
 from purefit._internal.files import write_whole
 from purefit._internal.heap import keep_freed_memory
 from purefit._internal.text import printable
+from purefit._internal.threads import thread_pool
 from purefit.checkpoint.migration import best_of
 from purefit.checkpoint.ownership import clear_run
 from purefit.checkpoint.run_folder import (
@@ -29,5 +30,6 @@ __all__ = [
     "replace_sections",
     "require_count",
     "require_positive",
+    "thread_pool",
     "write_whole",
 ]

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from purefit import tree
+from purefit._internal.threads import thread_pool
 from purefit.tree import Tree
 
 
@@ -19,7 +20,7 @@ class BackgroundSaver:
     """
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "purefit-save")
+        self._thread = thread_pool(1, 1, "purefit-save")
         self._running: Future[Any] | None = None
         self._copy: dict[str, Tensor] = {}  # reused, since fresh memory costs several times the copying
 

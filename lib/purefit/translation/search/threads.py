@@ -1,13 +1,11 @@
 """Searching several batches side by side. A step's operations are too small to share among threads well."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import threadpoolctl
 import torch
 
+from purefit.extend import thread_pool
 from purefit.translation.packing import Sentence
 
 Job = TypeVar("Job")
@@ -43,19 +41,7 @@ def by_length(sources: Sequence[Sentence], budget: int, workers: int) -> Iterato
 
 def each(fn: Callable[[Job], Result], jobs: Sequence[Job], workers: int) -> list[Result]:
     """`fn` of each job, with torch's CPU threads shared among them. The longest jobs should come first."""
-    threads = torch.get_num_threads()
     if workers < 2:
         return list(map(fn, jobs))
-    openmp = _openmp()
-
-    def start() -> None:
-        torch.get_num_threads()  # torch sets a new thread's number at its first use
-        openmp.limit(limits=threads // workers)  # for this thread alone, unlike torch.set_num_threads
-
-    with ThreadPoolExecutor(workers, initializer=start) as pool:
+    with thread_pool(workers, torch.get_num_threads() // workers) as pool:
         return list(pool.map(fn, jobs))
-
-
-@functools.cache
-def _openmp() -> threadpoolctl.ThreadpoolController:
-    return threadpoolctl.ThreadpoolController().select(user_api="openmp")
