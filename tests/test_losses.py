@@ -60,6 +60,12 @@ def test_labels_of_another_shape_are_refused():
         pf.losses.cross_entropy(torch.zeros(4, 2, 3), torch.zeros(2, 4, dtype=torch.int64))
 
 
+@pytest.mark.parametrize("smoothing", [-0.1, 1.5, float("nan")])
+def test_label_smoothing_that_is_no_share_is_refused(smoothing):
+    with pytest.raises(ValueError, match="label_smoothing must lie between 0 and 1"):
+        pf.losses.cross_entropy(torch.zeros(2, 3), torch.tensor([0, 1]), label_smoothing=smoothing)
+
+
 def test_a_mean_over_nothing_is_zero():
     assert pf.Loss.mean(torch.tensor([]).mean(), 0).add(2.0).value == 0
 

@@ -192,6 +192,8 @@ def cross_entropy(
             f"logits of shape {list(logits.shape)} need labels of shape {list(logits.shape[:-1])}, "
             f"not {list(labels.shape)}"
         )
+    if isinstance(label_smoothing, (int, float)) and not 0 <= label_smoothing <= 1:
+        raise ConfigError(f"label_smoothing must lie between 0 and 1, and {label_smoothing} does not")
     logits, labels = _widen(logits).reshape(-1, logits.shape[-1]), labels.reshape(-1).long()
     # Through logsumexp, compiled code never stores the log-probabilities, which are the largest tensor.
     missed = torch.nn.functional.nll_loss(logits, labels, ignore_index=ignore_index, reduction="none")
