@@ -133,7 +133,8 @@ class TrainConfig:
             _require(self, "micro_batch_tokens", self.max_length)
         if self.decay_steps is not None and self.decay_steps <= self.warmup_steps:
             raise ConfigError(
-                f"decay_steps ({self.decay_steps}) must be more than warmup_steps ({self.warmup_steps})"
+                f"decay_steps ({self.decay_steps}) must be more than warmup_steps ({self.warmup_steps}); "
+                "for so short a run, lower --warmup-steps too"
             )
         for name in ("patience", "softmax_samples"):
             if getattr(self, name) is not None:
@@ -148,7 +149,9 @@ class TrainConfig:
         _require(self, "batch_tokens", self.max_length)
         _require(self, "learning_rate weight_decay r_drop", 0)
         if self.r_drop and not self.model.dropout:
-            raise ConfigError("r_drop compares two dropout masks, so it needs a dropout above 0")
+            raise ConfigError(
+                "r_drop compares two dropout masks, so it needs a dropout above 0; --r-drop 0 turns it off"
+            )
         _require(self, "label_smoothing average_decay", 0, 1)
         _require(self, "seed", 0, 2**63)
         check_search(self.beam, self.length_penalty)

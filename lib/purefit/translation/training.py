@@ -104,6 +104,8 @@ def train(
         tokenizer = init_from.tokenizer
     corpora = [corpus] if isinstance(corpus, Corpus) else list(corpus)
     feeding.check_weights(corpora)
+    corpora = [one.defaulting_to(config.languages) for one in corpora]
+    valid = None if valid is None else valid.defaulting_to(config.languages)
     progress = pf.Progress(config.steps, "tokens")
     watchers = [
         *watching.early_stopping(config, progress.say, validates=valid is not None),

@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -54,7 +54,8 @@ class Corpus:
     Attributes:
         paths: A source and a target file, as text or in IWSLT's or WMT's markup. Or any number of files with
             both languages: tables, TMX or WMT's XML.
-        languages: The source's and the target's key in a table.
+        languages: The source's and the target's key in a table. By default, those in the settings of the run
+            that trains on it, and outside a run `("en", "de")`.
         spreadsheet: A `.tsv`, or a file whose name gives no format, is a table as a spreadsheet saves one:
             UTF-8 or UTF-16, with cells that may be quoted. A `.csv` always is.
         literal_quotes: The quotes in a TSV are text, even if they stand where a spreadsheet would put them.
@@ -63,7 +64,7 @@ class Corpus:
     """
 
     paths: Sequence[Path]
-    languages: Languages = ("en", "de")
+    languages: Languages | None = None
     spreadsheet: bool = False
     literal_quotes: bool = False
     weight: float | None = field(default=None, kw_only=True)
@@ -81,13 +82,17 @@ class Corpus:
     def __iter__(self) -> Iterator[tuple[str, str]]:
         return ((row[0], row[1]) for row in self.rows())
 
+    def defaulting_to(self, languages: Languages) -> "Corpus":
+        """With these `languages`, unless it has its own."""
+        return self if self.languages else replace(self, languages=languages)
+
     def rows(self) -> Iterator[tuple[str, ...]]:
         """Each source with all its translations, of which a pair has the first."""
-        rows = sides.parallel_lines(self.paths, self.languages)
+        languages = self.languages or ("en", "de")
+        rows = sides.parallel_lines(self.paths, languages)
         if are_tables(self.paths, self.spreadsheet):
             rows = itertools.chain.from_iterable(
-                tables.read(path, self.languages, self.spreadsheet, self.literal_quotes)
-                for path in self.paths
+                tables.read(path, languages, self.spreadsheet, self.literal_quotes) for path in self.paths
             )
         if (first := next(rows, None)) is None:
             raise DataError(f"{self.paths[0]} is empty, or has only a header")
