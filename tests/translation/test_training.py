@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 from purefit import translation
@@ -20,7 +18,8 @@ TINY = {
     ("own", "source", "target"), [(None, "ein Hund", "a dog"), (("en", "de"), "a dog", "ein Hund")]
 )
 def test_a_table_is_read_in_the_runs_languages_unless_it_has_its_own(tmp_path, capsys, own, source, target):
-    Path(table := tmp_path / "pairs.tsv").write_text("en\tde\na dog\tein Hund\n", "utf-8")
+    table = tmp_path / "pairs.tsv"
+    table.write_text("en\tde\na dog\tein Hund\n", "utf-8")
     config = changed(PRESETS["multi30k"], **TINY, languages=("de", "en"), steps=1, tokenize="char")
     corpus, folder, told = Corpus([table], own), tmp_path / "run", []
     translation.train(config, corpus, folder, corpus, compile=False, report=told.append)

@@ -54,8 +54,9 @@ def as_function(graph: Graph) -> Callable[..., Any]:
     The values between its operations then stay in the cache, and never take the memory of a whole tensor.
     """
     module, shape = as_module(graph), _one_shape(graph)
+    # A single operation has no intermediate values to keep in the cache, so chunks would only add a copy.
     if shape is None or sum(node.op == "call_function" for node in module.graph.nodes) == 1:
-        return module.forward  # one operation has nothing between, and its chunks would cost a copy
+        return module.forward
     for node in module.graph.nodes:
         node.target = _SHORTCUTS.get(node.target, node.target)
     module.recompile()
